@@ -19,8 +19,9 @@ from mstrain.errors import UsageError
 from mstrain.parity import whole_step
 from mstrain.parity.cells import check_cells, without_skipped
 from mstrain.parity.checks import PHASES, Check, Judge
-from mstrain.parity.drift import batches_of, run_freely, weight_drift
+from mstrain.parity.drift import FreeRun, batches_of, run_freely, weight_drift
 from mstrain.parity.finite_difference import check_slope, has_surrogate_gradient
+from mstrain.parity.grouped_steps import check_grouped
 from mstrain.parity.kinds import KINDS, CannotCompareError, Kind, with_default_amp
 from mstrain.parity.ranges import range_problems
 from mstrain.parity.recording import Recorder, Recording, record_eagerly
@@ -117,7 +118,11 @@ class _Comparison:
             state = real.state
         if not verdict.updated:
             verdict.divergence = verdict.divergence or self._first_overflow
-        self._note_drift(start)
+        ours, theirs = (self._run_freely(side, start) for side in (self.tested, self._trusted))
+        verdict.weight_drift = weight_drift(self.tested, ours.state, theirs.state)
+        if verdict.passed and (found := check_grouped(self.tested, start, ours, self._judge)):
+            verdict.divergence = found
+            verdict.add([found.check])
         return verdict
 
     def _settled(self, task: Task) -> State:
@@ -166,10 +171,8 @@ class _Comparison:
     ) -> Divergence | None:
         if self.tested.config.mode != "graph" or not real.task.training:
             return None
-        rival, judge = (
-            whole_step.own_taps(self._recorder, precision),
-            self._judge._replace(mixed=False),
-        )
+        rival = whole_step.own_taps(self._recorder, precision)
+        judge = self._judge._replace(mixed=False)
         checks = whole_step.check_whole(
             self.tested, real, rival, recording.outcome, precision, judge
         )
@@ -183,10 +186,8 @@ class _Comparison:
     def _compare_whole(self, real: Outcome, precision: DType) -> Divergence | None:
         if self._judge.mixed and real.skipped:  # float32 has no reason to skip
             return None
-        rival, theirs = (
-            whole_step.other_side(self._trusted, precision),
-            self._trusted.run(real.task),
-        )
+        rival = whole_step.other_side(self._trusted, precision)
+        theirs = self._trusted.run(real.task)
         checks = whole_step.check_whole(self.tested, real, rival, theirs, precision, self._judge)
         self._verdict.add(checks)
         failure = whole_step.first_failure(self.tested, checks)
@@ -221,15 +222,13 @@ class _Comparison:
         for problem in range_problems(recording.readings, full, scale):
             self._verdict.ranges.setdefault((problem.cell, problem.problem), problem)
 
-    def _note_drift(self, start: State) -> None:
-        verdict, states = self._verdict, []
-        for side in self.tested, self._trusted:
-            if not verdict.passed:  # it may have ended before this side compiled its step
-                side.run(Task(start, next(batches_of(side, 1))))
-            run = run_freely(side, start, verdict.steps)
-            verdict.losses[side.name], verdict.step_ms[side.name] = run.losses, run.step_ms
-            states.append(run.state)
-        verdict.weight_drift = weight_drift(self.tested, *states)
+    def _run_freely(self, side: Side, start: State) -> FreeRun:
+        verdict = self._verdict
+        if not verdict.passed:  # it may have ended before this side compiled its step
+            side.run(Task(start, next(batches_of(side, 1))))
+        run = run_freely(side, start, verdict.steps)
+        verdict.losses[side.name], verdict.step_ms[side.name] = run.losses, run.step_ms
+        return run
 
 
 def _data_for(kind: Kind, config: Config) -> Dataset:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from mstrain.backends.cpu import executor as cpu
 from mstrain.backends.cpu.blueprint import drawn_up
+from mstrain.backends.cpu.program import CpuProgram
 from mstrain.compiler import make_plan
 from mstrain.compiler.kernel import Body
 from mstrain.core import primitives
@@ -122,6 +124,32 @@ def test_the_tolerances_can_be_overridden():
     assert verdict_of(DENSE, fault, tolerances=Tolerances(rtol=0.1)).passed
     assert verdict_of(DENSE, fault, tolerances=Tolerances(atol=0.1)).passed
     assert not verdict_of(DENSE, tolerances=Tolerances(rtol=0.0)).passed
+
+
+def test_a_wrong_batch_among_the_steps_of_one_call_is_found(monkeypatch):
+    repeated = CpuProgram.repeated
+
+    def stuck_at_second_batch(program, inputs, times):
+        return repeated(program, [each[np.minimum(range(times), 1)] for each in inputs], times)
+
+    monkeypatch.setattr(CpuProgram, "repeated", stuck_at_second_batch)
+    verdict = verdict_of(DENSE)
+    assert place_of(verdict) == (3, "forward", "loss")
+    assert list(verdict.as_json()["first_divergence"]["values"]) == ["in one call", "step by step"]
+
+
+def test_a_wrong_state_after_the_steps_of_one_call_is_found(monkeypatch):
+    repeated = CpuProgram.repeated
+
+    def one_step_too_many(program, inputs, times):
+        outputs = repeated(program, inputs, times)
+        program([each[-1] for each in inputs])
+        return outputs
+
+    monkeypatch.setattr(CpuProgram, "repeated", one_step_too_many)
+    verdict = verdict_of(DENSE, steps=3)
+    assert place_of(verdict)[0] == 3
+    assert verdict.max_error > 0.01
 
 
 def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
