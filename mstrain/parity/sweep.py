@@ -185,26 +185,32 @@ class _Sweep:
             )
         axes = {key.lower(): values for key, values in matrix.items()}
         axes = {"compare": list(self.compare), **axes, "config": list(map(str, self.configs))}
-        exclusions = [self._exclusion(item, axes) for item in self.exclude or ()]
+        exclusions = [_exclusion(item, axes) for item in self.exclude or ()]
         for kind, *values, config in product(self.compare, *matrix.values(), axes["config"]):
-            chosen = set(zip(axes, (kind, *values, config), strict=False))
-            if not any(exclusion <= chosen for exclusion in exclusions):
+            chosen = dict(zip(axes, (kind, *values, config), strict=False))
+            if not any(all(chosen[key] in each[key] for key in each) for each in exclusions):
                 overrides = tuple(map("{}={}".format, matrix, values))
                 yield Case(kind, Path(config), overrides, self.steps, kind in self.optional)
 
-    @staticmethod
-    def _exclusion(entry: Entry, axes: dict[str, list[str]]) -> set[tuple[str, str]]:
-        assert isinstance(entry.value, dict)
-        pairs = set()
-        for key, item in entry.value.items():
-            if key not in axes:
-                raise item.place.error(f"the sweep does not vary `{item.key}`{advice(key, axes)}")
-            value = str(item.path()) if key == "config" else _spelt(item, key)
-            value = _read_kind(item) if key == "compare" else value
-            matches = [each for each in axes[key] if each.lower() == value.lower()]
-            if not matches:
+
+def _exclusion(entry: Entry, axes: dict[str, list[str]]) -> dict[str, set[str]]:
+    """The values that it names on each of its axes. Under a matrix key, a list is one value."""
+    assert isinstance(entry.value, dict)
+    named = {}
+    for key, item in entry.value.items():
+        if key not in axes:
+            raise item.place.error(f"the sweep does not vary `{item.key}`{advice(key, axes)}")
+        if key == "config":
+            values = [str(each.path()) for each in _listed(item, "config")]
+        elif key == "compare":
+            values = list(map(_read_kind, _listed(item, "comparison")))
+        else:
+            values = [_spelt(item, key)]
+        spellings = {each.lower(): each for each in axes[key]} | {each: each for each in axes[key]}
+        for value in values:
+            if value not in spellings and value.lower() not in spellings:
                 raise item.place.error(
                     f"no case has `{item.key}` {value}{advice(value, axes[key])}"
                 )
-            pairs.add((key, value if value in matches else matches[0]))
-        return pairs
+        named[key] = {spellings.get(value) or spellings[value.lower()] for value in values}
+    return named

@@ -9,6 +9,7 @@ import pytest
 from mstrain.config import load
 from mstrain.config.packaged import packaged_configs
 from mstrain.errors import UsageError
+from mstrain.parity.kinds import KINDS
 from mstrain.parity.reports import junit, markdown
 from mstrain.parity.results import Result, Results
 from mstrain.parity.sweep import Case, default_sweep, read_sweep
@@ -38,6 +39,17 @@ def test_every_config_meets_every_comparison_and_combination(cases_of):
         ("graph-vs-pynative", False, 3),
         ("cpu-vs-gpu", True, 3),
     }
+
+
+def test_an_exclusion_may_list_configs_and_comparisons_but_a_matrix_list_is_one_value(cases_of):
+    cases = cases_of(
+        "configs: [a.yaml, b.yaml]\ncompare: [cpu-vs-gpu, amp-vs-fp32, graph-vs-pynative]\n"
+        "matrix: {size: [1, [1, 2]]}\nexclude:\n  - {size: [1, 2]}\n"
+        "  - {compare: [cpu-vs-gpu, amp-vs-fp32], config: [a.yaml, b.yaml]}"
+    )
+    assert [(case.kind, case.config.name, *case.overrides) for case in cases] == [
+        ("graph-vs-pynative", name, "size=1") for name in ("a.yaml", "b.yaml")
+    ]
 
 
 def test_values_reach_the_config_as_they_were_written(cases_of):
@@ -86,6 +98,22 @@ def test_a_mistake_is_named(cases_of, text, message):
 def test_the_default_sweep_has_every_packaged_config():
     names = {case.config.stem for case in read_sweep(default_sweep())}
     assert names == set(packaged_configs()) - {"fashion"} | {"fashion_shapes"}
+
+
+def test_the_default_sweep_leaves_out_only_what_a_twin_covers():
+    def without_sharding(value):
+        if isinstance(value, dict):
+            kept = [key for key in value if key not in ("shard", "parallel")]
+            if kept == ["type"]:
+                return value["type"]
+            return {key: without_sharding(value[key]) for key in kept}
+        return list(map(without_sharding, value)) if isinstance(value, list) else value
+
+    cases = read_sweep(default_sweep())
+    written = {path: str(without_sharding(load(path).written())) for _, path, *_ in cases}
+    for kind in KINDS:
+        covered = {written[case.config] for case in cases if case.kind == kind}
+        assert covered == set(written.values())
 
 
 def results_of(*statuses, optional=False, name="a.yaml"):
