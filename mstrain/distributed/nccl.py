@@ -4,7 +4,7 @@ import ctypes
 from importlib import import_module
 from typing import Any
 
-from mstrain.errors import UsageError, install_command
+from mstrain.errors import RunError, UsageError, install_command
 
 
 class NcclCommunicator:
@@ -16,7 +16,13 @@ class NcclCommunicator:
             raise UsageError(f"running on several GPUs needs NCCL: {install_command('gpu')}")
         self._size = group.size
         identity = group.bcast(self._nccl.get_unique_id() if group.rank == 0 else None)
-        self._group = self._nccl.NcclCommunicator(group.size, identity, group.rank)
+        try:
+            self._group = self._nccl.NcclCommunicator(group.size, identity, group.rank)
+        except self._nccl.NcclError as error:
+            raise RunError(
+                f"NCCL cannot join {group.size} ranks: {error}. Each needs a GPU of its own;"
+                " look at nvidia-smi and CUDA_VISIBLE_DEVICES"
+            ) from None
         # Never freed: destroying it while a CUDA graph still refers to it would hang the exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
 

@@ -9,6 +9,7 @@ import pytest
 
 from mstrain.core.dtypes import bfloat16
 from mstrain.distributed.nccl import NcclCommunicator
+from mstrain.errors import RunError
 
 DTYPES = {1: np.uint8, 7: np.float32}
 STREAM, SUM = 1234, 0
@@ -79,3 +80,15 @@ def test_pointers_counts_and_types(monkeypatch, method, dtype, expected):
     )
     getattr(NcclCommunicator(group), method)(*on_device)
     assert received.tolist() == expected
+
+
+def test_ranks_that_share_a_gpu_are_told_so(monkeypatch):
+    nccl = pytest.importorskip("cupy.cuda.nccl")
+
+    def refuse(*_):
+        raise nccl.NcclError(5)  # ncclInvalidUsage
+
+    monkeypatch.setattr(nccl, "NcclCommunicator", refuse)
+    group = SimpleNamespace(size=2, rank=1, bcast=lambda _: b"from rank 0")
+    with pytest.raises(RunError, match=r"join 2 ranks: .*invalid usage.* a GPU of its own"):
+        NcclCommunicator(group)
