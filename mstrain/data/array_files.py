@@ -84,10 +84,10 @@ def distinct_labels(y: Array) -> tuple[list[str], Array]:
     values, places = np.unique(y, return_inverse=True)
     if y.dtype.kind == "S":
         return [each.decode(errors="replace") for each in values.tolist()], places
-    return [each if y.dtype.kind == "U" else number_name(each) for each in values.tolist()], places
+    return [each if y.dtype.kind == "U" else _number_name(each) for each in values.tolist()], places
 
 
-def number_name(value: float) -> str:
+def _number_name(value: float) -> str:
     """What a class is called whose label is a number: 1 and 1.0 are the same."""
     return str(int(value)) if float(value).is_integer() else repr(float(value))
 

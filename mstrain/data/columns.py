@@ -60,12 +60,16 @@ class Computed(Column):
 
 
 class Spool:
-    """An array that grows by rows, and moves to a scratch file when it outgrows memory."""
+    """An array that grows by rows, and moves to a scratch file when it outgrows memory.
 
-    def __init__(self, row_shape: Shape, dtype: DType) -> None:
+    Room for `expected_rows` is set aside at once, which NumPy does in huge pages.
+    """
+
+    def __init__(self, row_shape: Shape, dtype: DType, expected_rows: int = 0) -> None:
         self._row_shape, self._dtype = row_shape, dtype
-        self._rows = 0
-        self._held = np.empty((0, *row_shape), dtype)
+        self._rows, self._row_bytes = 0, prod(row_shape) * dtype.itemsize
+        room = min(expected_rows, MEMORY_BYTES // max(1, self._row_bytes))
+        self._held = np.empty((room, *row_shape), dtype)
         self._file: IO[bytes] | None = None
 
     def __enter__(self) -> Spool:
@@ -76,24 +80,26 @@ class Spool:
             self._file.close()  # a mapping outlives its file
 
     def append(self, rows: Array) -> None:
-        # Growing in place touches memory once, where joining pieces at the end would do it twice.
-        start = len(self._held)
-        self._held.resize((start + len(rows), *self._row_shape), refcheck=False)
-        self._held[start:] = rows
-        self._rows += len(rows)
-        if self._rows * row_bytes(self._held) > MEMORY_BYTES:
-            self._spill()
+        start, self._rows = self._rows, self._rows + len(rows)
+        if self._rows * self._row_bytes > MEMORY_BYTES:
+            self._spill(self._held[:start], np.ascontiguousarray(rows, self._dtype))
+            return
+        if self._rows > len(self._held):
+            # Growing in place touches memory once, where joining pieces would do it twice.
+            self._held.resize((self._rows, *self._row_shape), refcheck=False)
+        self._held[start : self._rows] = rows
 
     def finish(self) -> Array:
         shape = (self._rows, *self._row_shape)
         if self._file is not None:
             return np.memmap(self._file, self._dtype, "r", shape=shape)
-        return self._held
+        return self._held[: self._rows]
 
-    def _spill(self) -> None:
+    def _spill(self, *pieces: Array) -> None:
         try:
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._held.tofile(self._file)
+            for piece in pieces:
+                piece.tofile(self._file)
         except OSError as error:
             raise RunError(
                 f"cannot write the prepared data to {tempfile.gettempdir()} ({error}); free some"

@@ -30,7 +30,7 @@ def files_in(folder: Path, endings: Collection[str]) -> Listing:
             continue  # a link back up
         with reading(folder / prefix), os.scandir(folder / prefix) as entries:
             for entry in entries:
-                if (name := entry.name.lower()).startswith(".") or name in _SYSTEM_NAMES:
+                if _is_clutter(name := entry.name.lower()):
                     continue
                 if entry.is_dir():
                     pending.append((f"{prefix}{entry.name}/", above | {real}))
@@ -38,6 +38,13 @@ def files_in(folder: Path, endings: Collection[str]) -> Listing:
                     found = listing.names if name.endswith(wanted) else listing.others
                     found.append(prefix + entry.name)
     return Listing(sorted(listing.names), sorted(listing.others))
+
+
+def folders_in(folder: Path) -> dict[str, Path]:
+    """The folders that `files_in` would enter first, by their names in lower case."""
+    with reading(folder):
+        inside = {each.name.lower(): each for each in folder.iterdir() if each.is_dir()}
+    return {name: each for name, each in inside.items() if not _is_clutter(name)}
 
 
 @contextmanager
@@ -75,6 +82,10 @@ def some_of(items: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def _check_encoding(encoding: str) -> None:

@@ -39,6 +39,8 @@ class Random(Source):
         values = samples * (prod(input_shape) + prod(label_shape or ()))
         if values > MAX_VALUES:
             raise UsageError(f"{values:,} values are over the limit of {MAX_VALUES:,}")
+        if (choices := classes or vocabulary or 0) > MAX_VALUES:
+            raise UsageError(f"{choices:,} classes are over the limit of {MAX_VALUES:,}")
         self.input_shape = (samples, *input_shape)
         self.label_shape = self.input_shape if vocabulary else (samples, *(label_shape or ()))
         self.vocabulary, self.classes = vocabulary, classes or vocabulary

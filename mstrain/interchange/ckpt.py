@@ -153,11 +153,11 @@ def _value(file: BinaryIO, parts: list[_Entry]) -> Array | str:
 
 
 def _content(file: BinaryIO, parts: list[_Entry], size: int) -> Array:
-    content = bytearray()
+    content, start = np.zeros(size, np.uint8), 0
     for part in parts:
         file.seek(part.content.start)
-        content += file.read(len(part.content))
-    return np.frombuffer(content, np.uint8, size)
+        start += file.readinto(content[start : start + len(part.content)].data)  # type: ignore[attr-defined]
+    return content
 
 
 def write_ckpt(file: BinaryIO, stored: Mapping[str, Array | str], with_checksum: bool) -> None:

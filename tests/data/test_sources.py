@@ -45,6 +45,7 @@ def test_random_data_follows_the_seed():
     [
         (lambda: Random(5, (4,)), "exactly one"),
         (lambda: Random(10**9, (10**9,), classes=2), "over the limit"),
+        (lambda: Random(5, (4,), vocabulary=10**10), "classes are over the limit"),
         (lambda: Split(np.ones((3, 2)), [1, 2]), "3 inputs but 2 labels"),
         (lambda: Split(np.ones((0, 2))), "no samples"),
         (lambda: Split([[1.0], [1e300]]), "sample 2 has NaN or infinity in its inputs"),

@@ -22,6 +22,7 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 """Pillow knows more, some of which it hands to other programs."""
 
+_MODES = {1: "L", 3: "RGB"}
 _ORIENTATION_TAG = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -146,8 +147,6 @@ def _plain(image: Image) -> Image:
         return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode in _MODES.values() else image.convert("RGB")
 
-
-_MODES = {1: "L", 3: "RGB"}
 
 if __name__ == "__main__":
     serve()

@@ -8,7 +8,7 @@ from annotated_types import Gt, Le
 
 from mstrain.core import register
 from mstrain.data.dataset import Dataset, Split
-from mstrain.data.files import quoted
+from mstrain.data.files import folders_in, quoted
 from mstrain.data.holdout import hold_out
 from mstrain.data.images.decoders import sizes
 from mstrain.data.images.decoding import Frame
@@ -77,14 +77,13 @@ class ImageFolder(FileSource):
         """Those for training and evaluation. `train` and `val` are parts, not classes."""
         if not self.path.is_dir():
             raise UsageError(f"there is no folder {self.path}")
-        inside = {each.name.lower(): each for each in self.path.iterdir() if each.is_dir()}
+        inside = folders_in(self.path)
         train = inside.get("train")
         held = next((inside[name] for name in _EVAL_FOLDERS if name in inside), None)
         # A class may be called `train` too, but then its neighbours are other classes.
-        alone = len([name for name in inside if not name.startswith((".", "__"))]) == 1
-        if train is None or not (held or (alone and _has_folders(train))):
+        if train is None or not (held or (len(inside) == 1 and folders_in(train))):
             return self.path, self.eval_path
-        if held is not None and _has_folders(train) and not _has_folders(held):
+        if held is not None and folders_in(train) and not folders_in(held):
             held = None  # a test set without labels
         return train, self.eval_path or held
 
@@ -115,7 +114,3 @@ def _classified(folder: Path, wants_classes: bool | None) -> tuple[list[str], li
 def _survey(folder: Path, names: list[str]) -> set[tuple[int, int]]:
     chosen = names[:: ceil(len(names) / SURVEYED_FILES)]
     return set(sizes([str(folder.absolute() / name) for name in chosen]))
-
-
-def _has_folders(folder: Path) -> bool:
-    return any(each.is_dir() and not each.name.startswith(".") for each in folder.iterdir())

@@ -74,14 +74,14 @@ class Features:
             values = self._values(chosen)
             values -= mean
             values /= std
-            values[np.isnan(values)] = 0
+            np.copyto(values, 0, where=np.isnan(values))
             inputs = np.zeros((len(chosen), width), float32)
             with np.errstate(over="ignore"):
                 inputs[:, : len(mean)] = values
             for start, (name, place_of) in zip(starts, places.items(), strict=True):
-                found = place_of[self._table.words[name].at(chosen)]
-                known = np.flatnonzero(found != UNKNOWN)
-                inputs[known, start + found[known]] = 1
+                found = place_of.take(self._table.words[name].at(chosen))
+                cells = np.arange(len(chosen)) * width + start + found
+                inputs.reshape(-1)[cells[found != UNKNOWN]] = 1
             return inputs
 
         return held_if_small(Computed(len(rows), encode))

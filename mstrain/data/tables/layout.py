@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -97,19 +97,15 @@ class Layout:
     @contextmanager
     def _rows(self, strict: bool = False) -> Iterator[Iterator[Record]]:
         with _opened(self.path, self.encoding) as file:
-            lines = islice(file, self.header.last_line, None)
+            # A line without end is cut, which makes a faulty row of it before memory runs out.
+            every = iter(partial(file.readline, HEAD_CHARACTERS), "")
+            lines = islice(every, self.header.last_line, None)
             yield _records(lines, self.delimiter, self.path, self.header.last_line, strict)
 
 
 def find_layout(path: Path, encoding: str, wanted: Collection[str]) -> Layout:
     """The reading of the file's head that best shows a header with the `wanted` names."""
-    with _opened(path, encoding) as file:
-        head = file.read(HEAD_CHARACTERS)
-    if "\0" in head:
-        raise not_text(path, encoding)
-    lines = list(islice(io.StringIO(head.removeprefix("\ufeff"), newline=""), 10 * HEAD_ROWS))
-    if cut_short := len(head) == HEAD_CHARACTERS:
-        lines.pop()
+    lines, cut_short = _head(path, encoding)
     keys = {folded(name) for name in wanted}
     readings = filter(None, (_reading(lines, each, path, keys) for each in DELIMITERS))
     best = max(readings, key=lambda each: each.merit, default=None)
@@ -131,6 +127,20 @@ class _Reading(NamedTuple):
     delimiter: str
     header: Record
     rows: list[Record]
+
+
+def _head(path: Path, encoding: str) -> tuple[list[str], bool]:
+    """The file's first whole lines, and whether HEAD_CHARACTERS ended them."""
+    lines: list[str] = []
+    left = HEAD_CHARACTERS
+    with _opened(path, encoding) as file:
+        while len(lines) < 10 * HEAD_ROWS and (line := file.readline(left)):
+            if "\0" in line:
+                raise not_text(path, encoding)
+            if not (left := left - len(line)):
+                break
+            lines.append(line if lines else line.removeprefix("\ufeff"))
+    return lines, not left
 
 
 def _reading(lines: list[str], delimiter: str, path: Path, keys: set[str]) -> _Reading | None:
@@ -178,9 +188,10 @@ def _records(
             if any(cell.strip(PADDING) for cell in cells):
                 yield Record(line, skipped + reader.line_num, cells)
             line = skipped + reader.line_num + 1
-    except csv.Error as error:
+    except csv.Error:
         raise UsageError(
-            f"{path}:{line}: a quote in this row is not closed where its cell ends ({error})"
+            f"{path}:{line}: a quote in this row is not closed where its cell ends, or a cell has"
+            f" more than {csv.field_size_limit():,} characters"
         ) from None
 
 

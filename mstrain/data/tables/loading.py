@@ -13,6 +13,7 @@ from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.files import counted, quoted
 from mstrain.data.holdout import hold_out
 from mstrain.data.tables import labels
+from mstrain.data.tables.blocks import Blocks
 from mstrain.data.tables.cells import are_numbers
 from mstrain.data.tables.features import Features
 from mstrain.data.tables.layout import Layout, find_layout, folded
@@ -43,10 +44,8 @@ def load_table(
     if settings.label is None and wants_classes is not None:
         raise UsageError(f"set `label` to the column of {path} to predict; {layout.listed()}")
     label = None if settings.label is None else _spelt(layout, [settings.label])[0]
-    names, categorical = (
-        _feature_names(layout, settings, label),
-        _spelt(layout, settings.categorical),
-    )
+    names = _feature_names(layout, settings, label)
+    categorical = _spelt(layout, settings.categorical)
     table = _scanned(layout, [*names, *filter(None, [label])], categorical, settings.decimal)
     rows = np.arange(len(table)) if label is None else labels.labelled_rows(table, label)
     _refuse_totals(table, rows)
@@ -104,7 +103,8 @@ def _read(
         (words if fitted["label_is_text"] else numbers).append(label)
     # A file that does not show its notation has the training's, if it looks like that one.
     alike = layout.delimiter == fitted["delimiter"]
-    table = scan(layout, numbers, words, settings.decimal or (fitted["decimal"] if alike else None))
+    decimal = settings.decimal or (fitted["decimal"] if alike else None)
+    table = scan(Blocks(layout), numbers, words, decimal)
     rows, targets = np.arange(len(table)), None
     if label is not None:
         present = labels.labelled_rows(table, label)
@@ -139,17 +139,18 @@ def _scanned(
 ) -> Table:
     """The table with each column as the kind that it is. Number columns keep their order."""
 
-    def scan_with(numbers: set[str]) -> Table:
+    def scan_with(blocks: Blocks, numbers: set[str]) -> Table:
         words = [name for name in names if name not in numbers]
-        return scan(layout, [name for name in names if name in numbers], words, decimal)
+        return scan(blocks, [name for name in names if name in numbers], words, decimal)
 
-    table = scan_with(set(number_columns(layout, [n for n in names if n not in categorical])))
+    blocks, undeclared = Blocks(layout), [name for name in names if name not in categorical]
+    table = scan_with(blocks, set(number_columns(blocks, undeclared)))
     late = {
         name
         for name, words in table.words.items()
         if name not in categorical and are_numbers(words.names, words.counts())
     }
-    return scan_with({*table.number_names, *late}) if late else table
+    return scan_with(Blocks(layout), {*table.number_names, *late}) if late else table
 
 
 def _refuse_totals(table: Table, rows: Array) -> None:

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from mstrain.core.dtypes import Array, float32, float64, int32
 from mstrain.data.ahead import on_all_cores
 from mstrain.data.columns import Spool, chunks
-from mstrain.data.files import quoted, reading
+from mstrain.data.files import quoted
 from mstrain.data.tables import cells
+from mstrain.data.tables.blocks import Block, Blocks
 from mstrain.data.tables.cells import Cells, Notation, as_array
 from mstrain.data.tables.layout import PADDING, Layout
-from mstrain.errors import UsageError
 
-BLOCK_BYTES = 1 << 20
-ROWS_A_BLOCK = 2048
-"""A wide table gets larger blocks, up to eight times, so that a column's share is worth a call."""
-SAMPLED_ROWS = 1000
 LARGEST = float(np.finfo(float32).max)
 _TOTALS = r"(?i)^((grand )?total[es]?|sum(me|ma)?|gesamt(summe)?|totaal):?$"
 
@@ -39,7 +33,7 @@ class Words(NamedTuple):
     """Distinct and trimmed. The empty one stands for all missing cells."""
 
     def at(self, rows: Array | slice) -> Array:
-        found: Array = self.places[self.codes[rows]]
+        found: Array = self.places.take(self.codes[rows])
         return found
 
     def counts(self, rows: Array | None = None) -> Array:
@@ -68,12 +62,11 @@ class Table:
         return len(self.numbers)
 
 
-def number_columns(layout: Layout, names: Sequence[str]) -> list[str]:
+def number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
     """Those of the columns whose first rows are numbers."""
-    sample = _sample(next(_blocks(layout)))
     found = []
     for name in names:
-        column = sample.column(layout.position(name)).drop_null()
+        column = blocks.sample.column(blocks.layout.position(name)).drop_null()
         try:
             is_numbers = bool(np.isfinite(as_array(column.cast(pa.float64()))).any())
         except pa.ArrowInvalid:
@@ -85,19 +78,21 @@ def number_columns(layout: Layout, names: Sequence[str]) -> list[str]:
 
 
 def scan(
-    layout: Layout, number_names: Sequence[str], word_names: Sequence[str], decimal: str | None
+    blocks: Blocks, number_names: Sequence[str], word_names: Sequence[str], decimal: str | None
 ) -> Table:
     """The named columns of all rows that are not blank."""
+    layout, expected = blocks.layout, blocks.estimated_rows()
     at_numbers, at_words = ([*map(layout.position, names)] for names in (number_names, word_names))
-    blocks = _blocks(layout)
-    first = last = next(blocks)
-    sampled = pa.chunked_array(_sample(first).select(at_numbers).columns, pa.string())
+    sampled = pa.chunked_array(blocks.sample.select(at_numbers).columns, pa.string())
     notation = cells.find_notation(sampled, layout.delimiter, decimal)
     convert = partial(_converted, at_numbers=at_numbers, at_words=at_words, notation=notation)
     dictionaries: list[list[Cells]] = []
     offsets, rows = np.zeros(len(at_words), int32), 0
-    with Spool((len(at_numbers),), float64) as numbers, Spool((len(at_words),), int32) as codes:
-        for block in on_all_cores(convert, chain([first], blocks)):
+    with (
+        Spool((len(at_numbers),), float64, expected) as numbers,
+        Spool((len(at_words),), int32, expected) as codes,
+    ):
+        for block in on_all_cores(convert, blocks):
             if block.stray is not None:
                 row, column, cell = block.stray
                 raise layout.error(rows + row, _not_a_number(cell, number_names[column], notation))
@@ -117,7 +112,7 @@ def scan(
 
 
 class _Converted(NamedTuple):
-    cells: Any
+    cells: Block
     numbers: Array
     codes: Array
     dictionaries: list[Cells]
@@ -126,20 +121,20 @@ class _Converted(NamedTuple):
 
 
 def _converted(
-    block: Any, at_numbers: list[int], at_words: list[int], notation: Notation
+    block: Block, at_numbers: list[int], at_words: list[int], notation: Notation
 ) -> _Converted:
-    numbers = np.empty((len(at_numbers), len(block)))
-    for values, position in zip(numbers, at_numbers, strict=True):
-        values[:] = cells.numbers(block.column(position), notation)
+    numbers = np.empty((len(block), len(at_numbers)))
+    for index, position in enumerate(at_numbers):
+        numbers[:, index] = cells.numbers(block.column(position), notation)
     stray = None
-    if (too_large := abs(numbers) > LARGEST).any():
-        row, column = np.argwhere(too_large.T)[0].tolist()
+    if (too_large := (numbers > LARGEST) | (numbers < -LARGEST)).any():
+        row, column = np.argwhere(too_large)[0].tolist()
         stray = row, column, block.column(at_numbers[column])[row].as_py()
     encoded = [block.column(each).dictionary_encode("encode") for each in at_words]
     codes = np.empty((len(block), len(at_words)), int32)
     for index, each in enumerate(encoded):
         codes[:, index] = as_array(each.indices)
-    return _Converted(block, numbers.T, codes, [each.dictionary for each in encoded], stray)
+    return _Converted(block, numbers, codes, [each.dictionary for each in encoded], stray)
 
 
 def _merged(codes: Array, dictionaries: list[Cells]) -> Words:
@@ -166,65 +161,8 @@ def _not_a_number(cell: str, name: str, notation: Notation) -> str:
     return f"{found} is too large for float32; correct it"
 
 
-def _ends_in_totals(block: Any) -> bool:
+def _ends_in_totals(block: Block) -> bool:
     """Whether the last row starts with such a word, which is no category of that column."""
     column = next(each for each in block.columns if (each[-1].as_py() or "").strip(PADDING))
     totals = as_array(pc.match_substring_regex(cells.trimmed(column), _TOTALS))
     return bool(totals[-1] and totals.sum() == 1)
-
-
-def _sample(block: Any) -> Any:
-    return block.take(np.arange(0, len(block), max(1, len(block) // SAMPLED_ROWS)))
-
-
-def _blocks(layout: Layout) -> Iterator[Any]:
-    """Record batches of strings, with null for an empty cell. None of them is empty."""
-    last = None
-    try:
-        with reading(layout.path, layout.encoding), _open(layout) as reader:
-            for block in map(_without_blank_rows, reader):
-                if len(block):
-                    yield (last := block)
-    except pa.ArrowInvalid as error:
-        layout.check_rows()
-        raise UsageError(f"cannot read {layout.path} ({error})") from None
-    # A quote that is never closed takes the rest of the file into the last cell.
-    if last is None or {"\r", "\n"} & set(last.columns[-1][-1].as_py() or ""):
-        layout.check_rows()
-    if last is None:
-        raise UsageError(f"{layout.path} has no rows below its header")
-
-
-def _open(layout: Layout) -> Any:
-    names = [str(position) for position in range(len(layout.names))]
-    usual_bytes = min(8 * BLOCK_BYTES, max(BLOCK_BYTES, ROWS_A_BLOCK * layout.widest_row))
-    blank = PADDING + layout.delimiter
-    return pyarrow.csv.open_csv(
-        str(layout.path),
-        pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=usual_bytes,
-            skip_rows=layout.header.last_line,
-            column_names=names,
-            encoding=layout.encoding,
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=layout.delimiter,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-        ),
-    )
-
-
-def _without_blank_rows(block: Any) -> Any:
-    blank = np.ones(len(block), bool)
-    for column in block.columns:
-        blank &= as_array(pc.equal(pc.utf8_trim(column, PADDING), "").fill_null(True))
-        if not blank.any():
-            return block
-    return block.filter(~blank)

@@ -60,6 +60,14 @@ def test_train_and_val_are_parts_but_a_train_among_vehicles_is_a_class(tmp_path)
     assert ImageFolder(tmp_path / "vehicles").load(0).class_names == ("bus", "train")
 
 
+@pytest.mark.parametrize("clutter", ["@eaDir", "test/@eaDir", "$RECYCLE.BIN", "test/__MACOSX"])
+def test_a_systems_folders_do_not_hide_the_parts(tmp_path, clutter):
+    painted(tmp_path / "train", PETS)
+    painted(tmp_path / clutter, {"1.png": 0, "../unlabelled.png": 0})
+    data = ImageFolder(tmp_path).load_for(0, True)
+    assert (data.class_names, len(data.train), len(data.eval)) == (("cat", "dog"), 8, 2)
+
+
 def test_sizes_that_differ_default_to_224(tmp_path):
     painted(painted(tmp_path, PETS), {"cat/9.png": 9}, size=(5, 30))
     assert ImageFolder(tmp_path).load(0).train.inputs.shape[1:] == (3, 224, 224)

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mstrain.data import Column, Csv
-from mstrain.data.tables import scanning
+from mstrain.data.tables import blocks
 from mstrain.errors import UsageError
-from tests.data.helpers import assert_same_data
+from tests.data.helpers import allocating_under, assert_same_data
 
 CLEAN = """\
 size,price,town,y
@@ -81,6 +81,7 @@ def test_a_packed_table_is_read(load, write):
         (CLEAN.replace("1200", "lots"), ":2: 'lots'"),
         (SAVED["padded title"].replace("980", "lots"), ":9: 'lots'"),
         (SAVED["blank rows"].replace("980", "inf"), ":17: 'inf'"),
+        (CLEAN.replace("980", "-1e39"), ":5: '-1e39' .* too large"),
         (CLEAN.replace("980", "1e39"), ":5: '1e39' .* too large"),
         (CLEAN.replace("980", "\x1b[2J"), r"'\\x1b\[2J'"),
         (GERMAN.replace("980", "9.8"), ":5: '9.8' .* decimal mark ','"),
@@ -100,6 +101,22 @@ def test_a_packed_table_is_read(load, write):
 def test_a_mistake_is_named_with_its_line(load, content, message):
     with pytest.raises(UsageError, match=message):
         load(content)
+
+
+def test_a_line_without_end_is_refused_unread(write):
+    rows = gzip.compress((HEADER + "".join(ROWS) * 300).encode())
+    packed = write(rows + gzip.compress(b"7" * (1 << 20)) * 200, "table.csv.gz")
+    with allocating_under(1 << 25), pytest.raises(UsageError, match=r":1502: .* more than 131,072"):
+        Csv(packed, "y").load_for(0, True)
+
+
+@pytest.mark.parametrize("expected_rows", [0, 250, 100_000])
+def test_a_wrong_estimate_of_the_rows_changes_nothing(load, monkeypatch, expected_rows):
+    content = HEADER + "".join(ROWS) * 100
+    expected = load(content)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 128)
+    monkeypatch.setattr(blocks.Blocks, "estimated_rows", lambda _: expected_rows)
+    assert_same_data(load(content), expected)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +165,7 @@ def test_many_blocks_and_little_memory_change_nothing(load, monkeypatch, request
     rows = (f'{i % 7}.5,{i if i > 500 else ""},"town\n{i // 90}",{i % 3}\n' for i in range(600))
     content = "x,late,town,y\n" + "".join(rows)
     expected = load(content, eval_fraction=0.2)
-    monkeypatch.setattr(scanning, "BLOCK_BYTES", 128)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 128)
     request.getfixturevalue("little_memory")
     data = load(content, eval_fraction=0.2)
     assert isinstance(data.train.inputs, Column)

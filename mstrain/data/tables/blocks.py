@@ -1,0 +1,102 @@
+"""A table's rows as Arrow record batches of strings, with null for an empty cell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mstrain.data.files import reading
+from mstrain.data.tables.cells import as_array
+from mstrain.data.tables.layout import PADDING, Layout
+from mstrain.errors import UsageError
+
+Block: TypeAlias = Any
+
+BLOCK_BYTES = 1 << 20
+ROWS_A_BLOCK = 2048
+"""A wide table gets larger blocks, up to eight times, so that a column's share is worth a call."""
+SAMPLED_ROWS = 1000
+
+
+class Blocks:
+    """One pass over the rows that are not blank, whose start can be looked at beforehand."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._rest = layout, _blocks(layout)
+        self._first = next(self._rest)
+
+    def __iter__(self) -> Iterator[Block]:
+        return chain([self._first], self._rest)
+
+    @cached_property
+    def sample(self) -> Block:
+        """Rows spread over the first block."""
+        rows = len(self._first)
+        return self._first.take(np.arange(0, rows, max(1, rows // SAMPLED_ROWS)))
+
+    def estimated_rows(self) -> int:
+        """A little too many, if the file is not packed and goes on as it starts."""
+        blocks = self.layout.path.stat().st_size / _block_bytes(self.layout)
+        return int(1.1 * max(1, blocks) * len(self._first))
+
+
+def _block_bytes(layout: Layout) -> int:
+    return min(8 * BLOCK_BYTES, max(BLOCK_BYTES, ROWS_A_BLOCK * layout.widest_row))
+
+
+def _blocks(layout: Layout) -> Iterator[Block]:
+    last = None
+    try:
+        with reading(layout.path, layout.encoding), _open(layout) as reader:
+            for block in map(_without_blank_rows, reader):
+                if len(block):
+                    yield (last := block)
+    except pa.ArrowInvalid as error:
+        layout.check_rows()
+        raise UsageError(f"cannot read {layout.path} ({error})") from None
+    # A quote that is never closed takes the rest of the file into the last cell.
+    if last is None or {"\r", "\n"} & set(last.columns[-1][-1].as_py() or ""):
+        layout.check_rows()
+    if last is None:
+        raise UsageError(f"{layout.path} has no rows below its header")
+
+
+def _open(layout: Layout) -> Any:
+    names = [str(position) for position in range(len(layout.names))]
+    blank = PADDING + layout.delimiter
+    return pyarrow.csv.open_csv(
+        str(layout.path),
+        pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=_block_bytes(layout),
+            skip_rows=layout.header.last_line,
+            column_names=names,
+            encoding=layout.encoding,
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=layout.delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+def _without_blank_rows(block: Block) -> Block:
+    blank = np.ones(len(block), bool)
+    for column in block.columns:
+        blank &= ~(as_array(pc.binary_length(pc.utf8_trim(column, PADDING))) > 0)  # null is NaN
+        if not blank.any():
+            return block
+    return block.filter(~blank)
