@@ -51,6 +51,10 @@ class Tape:
             self._dependent.add(result)
             self._records.append(Record(primitive, inputs, params, result, origin))
 
+    def reaches(self, output: Tensor) -> bool:
+        """Whether the output was computed from a source."""
+        return output.value() in self._dependent
+
     def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
         """For each source, the gradient of sum(output * seed) over all outputs.
 
@@ -66,7 +70,7 @@ class Tape:
         # Gradients follow the dtypes that the forward pass chose, whatever cell encloses them.
         with scope.changed(precision=None, origin=scope.origin):
             for output, seed in zip(outputs, seeds, strict=True):
-                if output.value() in self._dependent:
+                if self.reaches(output):
                     accumulate(output.value(), seed.value())
             while self._records:
                 primitive, inputs, params, result, origin = self._records.pop()

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mstrain.core import executor
-from mstrain.core.dtypes import FLOATS, Array, DType, promote, promote_with_number
+from mstrain.core.dtypes import FLOATS, Array, DType, float32, promote, promote_with_number
 from mstrain.core.labels import Labels, Part
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Order, Shape, Spec
@@ -92,6 +92,11 @@ class External(Primitive):
 def as_tensor(value: Operand) -> Tensor:
     """An immutable tensor: a parameter gives its present value."""
     return value.value() if isinstance(value, Tensor) else Tensor(value)
+
+
+def as_float(tensor: Tensor) -> Tensor:
+    """Whole numbers and booleans as float32, for a formula in which they would wrap around."""
+    return tensor if tensor.dtype in FLOATS else tensor.astype(float32)
 
 
 def cast_for(operation: str, tensor: Tensor) -> Tensor:

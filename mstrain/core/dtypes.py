@@ -33,7 +33,7 @@ SUPPORTED = FLOATS | INTEGERS | {bool_}
 def as_dtype(description: Any) -> DType:
     """The supported dtype that a name, a NumPy type or a dtype stands for."""
     try:
-        dtype: DType | None = np.dtype(description)
+        dtype = None if description is None else np.dtype(description)  # NumPy's None is float64
     except TypeError:
         dtype = None
     if dtype is None or dtype not in SUPPORTED:

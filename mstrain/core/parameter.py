@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from mstrain.core import primitives
 from mstrain.core.dispatch import as_tensor
 from mstrain.core.dtypes import Array
 from mstrain.core.scope import edits, scope
@@ -53,6 +54,11 @@ class Parameter(Tensor):
         self._requires_grad = required
         edits.count += 1
 
+    @property
+    def data(self) -> Parameter:
+        """The parameter itself, as in MindSpore. Only `set_data` changes it."""
+        return self
+
     def __repr__(self) -> str:
         return f"Parameter(name={self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
@@ -76,7 +82,10 @@ class Parameter(Tensor):
         return (self._peek() if scope.trace is None else self.value()).asnumpy()
 
     def set_data(self, data: Operand) -> Parameter:
-        """Replace the value; `data` is cast to the parameter's dtype. Works inside a graph too."""
+        """Replace the value; `data` is cast to the parameter's dtype. Works inside a graph too.
+
+        No gradient passes to `data`. Later uses still count towards the parameter's own gradient.
+        """
         value = Tensor(data, self.dtype) if isinstance(data, int | float) else as_tensor(data)
         if value.shape != self.shape:
             raise ShapeError(
@@ -85,10 +94,14 @@ class Parameter(Tensor):
         value = value.astype(self.dtype)
         for journal in scope.journals:
             journal.setdefault(self, self.value())
+        before = self.value() if scope.tapes and self._requires_grad else None
         if scope.trace is not None:
             scope.trace.write(self, value)
         else:
             self._replace(Tensor.wrap(value._values()))
+        if before is not None:
+            for tape in scope.tapes:
+                tape.record(primitives.identity, (before,), {}, self.value())
         return self
 
     def lend(

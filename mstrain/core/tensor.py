@@ -33,6 +33,7 @@ class Tensor:
     """An n-dimensional array that never changes.
 
     NumPy arrays keep their dtype and are copied. Python floats give float32 and ints int64.
+    A list of tensors is stacked, and gradients pass through.
     The arrays of CuPy, PyTorch and others are copied through DLPack, within the GPU if they can.
 
     >>> (Tensor([[1.0, 2.0], [3.0, 4.0]]) * 2).sum(0).asnumpy()
@@ -52,6 +53,8 @@ class Tensor:
         if is_foreign and hasattr(input_data, "__dlpack__"):
             input_data = Tensor.wrap(imported(input_data))
             as_dtype(input_data.dtype)
+        elif _lists_tensors(input_data):
+            input_data = _stacked(input_data, dtype)
         if isinstance(input_data, Tensor):
             source = input_data.astype(input_data.dtype if dtype is None else dtype)
             # Recorded as a copy, so that a gradient passes through as it does through a cast.
@@ -337,6 +340,8 @@ class Tensor:
     def flatten(self, *, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         shape = self.shape or (1,)
         start, stop = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape)) + 1
+        if stop <= start:
+            raise ShapeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
         return self.reshape(*shape[:start], prod(shape[start:stop]), *shape[stop:])
 
     def expand_dims(self, axis: int) -> Tensor:
@@ -354,6 +359,10 @@ class Tensor:
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """Permute the axes; with no argument, reverse them."""
         order = _integers(axes) or range(self.ndim)[::-1]
+        if len(order) == 2 < self.ndim:
+            raise ShapeError(
+                f"transpose takes an order of all {self.ndim} axes; to exchange two, use swapaxes"
+            )
         return primitives.transpose(self, axes=tuple(axis_of(axis, self.ndim) for axis in order))
 
     permute = transpose
@@ -380,7 +389,7 @@ class Tensor:
 
     def mean(self, axis: Axes = None, keep_dims: bool = False, *, keepdims: bool = False) -> Tensor:
         """MindSpore spells the flag `keep_dims` here and `keepdims` elsewhere; both work."""
-        x = dispatch.cast_for("mean", self if self.dtype in FLOATS else self.astype(float32))
+        x = dispatch.cast_for("mean", dispatch.as_float(self))
         count = prod(x.shape[each] for each in axes_of(axis, x.ndim))
         with scope.changed(precision=None):  # the sum may overflow a half where the mean does not
             total = x.astype(widened(x.dtype)).sum(axis, keep_dims or keepdims)
@@ -421,6 +430,19 @@ def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> Tensor:
 
 def _deviation(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> Tensor:
     return _variance(x, axis, ddof, keepdims).sqrt()
+
+
+def _lists_tensors(data: Any) -> bool:
+    if not isinstance(data, list | tuple):
+        return False
+    kinds = set(map(type, data))  # one quick pass, since the list may hold millions of numbers
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_lists_tensors, data))
+
+
+def _stacked(rows: Any, dtype: Any) -> Tensor:
+    return primitives.concat(*(Tensor(row, dtype).expand_dims(0) for row in rows), axis=0)
 
 
 def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:

@@ -52,7 +52,9 @@ class Trace:
 
     def write(self, variable: Parameter, value: Tensor) -> None:
         node = self.graph.writes[variable] = self.node_of(value)
-        self._variables[variable] = Tensor.wrap(node)  # as in pynative, no gradient passes
+        self._variables[variable] = Tensor.wrap(
+            node
+        )  # a new tensor, which no tape links to `value`
 
     def node_of(self, tensor: Tensor) -> Node:
         """The tensor's node. One that has values becomes a constant, since it never changes."""

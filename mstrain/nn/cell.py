@@ -16,6 +16,7 @@ from mstrain.core.graph import Origin
 from mstrain.core.scope import Precision, scope
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
+from mstrain.ops.arguments import flag
 from mstrain.runtime import parallel
 from mstrain.runtime.cache import GraphCache
 from mstrain.runtime.context import starts_graph
@@ -119,7 +120,8 @@ class Cell(Observed):
 
         In graph mode on the CPU this is one native call, which pays for steps of microseconds.
         """
-        if starts_graph() and (outputs := self.graph_cache.call_each(self._evaluate, calls)):
+        outputs = self.graph_cache.call_each(self._evaluate, calls) if starts_graph() else None
+        if outputs is not None:
             return outputs
         results = [tensors_in(self(*arguments)) for arguments in calls]
         return [np.array([x.asnumpy() for x in column]) for column in zip(*results, strict=True)]
@@ -180,8 +182,9 @@ class Cell(Observed):
 
     def set_train(self, mode: bool = True) -> Self:
         """Switch between training and evaluation, which BatchNorm and Dropout tell apart."""
+        training = flag("mode", mode)
         for _, cell in self.cells_and_names():
-            cell.training = bool(mode)
+            cell.training = training
         return self
 
     def to_float(self, dst_type: Any) -> Self:
@@ -284,7 +287,21 @@ class Cell(Observed):
         return (parameter for _, parameter in self.parameters_and_names(expand=expand))
 
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        if recurse:
+            self._refuse_strays()
         return [each for each in self.get_parameters(recurse) if each.requires_grad]
+
+    def _refuse_strays(self) -> None:
+        """Weights that only a plain list, tuple or dict holds would never be trained or saved."""
+        members = set(self.get_parameters())
+        for _, cell in self.cells_and_names():
+            for name, value in object.__getattribute__(cell, "__dict__").items():
+                if any(each.requires_grad and each not in members for each in _held_plainly(value)):
+                    raise UsageError(
+                        f"{type(cell).__name__}.{name} is a plain {type(value).__name__}, so the"
+                        " weights in it do not belong to the network and would not be trained;"
+                        " use nn.CellList or ParameterTuple, or set their requires_grad to False"
+                    )
 
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [each for each in self.get_parameters(recurse) if not each.requires_grad]
@@ -313,6 +330,16 @@ class Cell(Observed):
             return f"{type(self).__name__}({settings})"
         body = indent("\n".join(filter(None, [settings, *children])), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _held_plainly(value: Any) -> Iterator[Parameter]:
+    """The parameters, and those of the cells, that are items of a list, tuple or dict."""
+    if type(value) in (list, tuple, dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, Parameter):
+                yield item
+            elif isinstance(item, Cell):
+                yield from item.get_parameters()
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -19,7 +19,7 @@ from mstrain.core.random import weight_generator
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.nn.budget import only_measured
-from mstrain.ops.arguments import choice, positive
+from mstrain.ops.arguments import choice, flag, positive
 
 Fan: TypeAlias = Literal["fan_in", "fan_out"]
 Nonlinearity: TypeAlias = Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"]
@@ -170,6 +170,8 @@ BY_NAME: dict[InitializerName, Callable[[], Initializer]] = {
 
 def initializer(init: Init, shape: int | Sequence[int], dtype: Any = float32) -> Tensor:
     """A tensor of `shape` from an initializer, its name, a number or ready values."""
+    if isinstance(init, bool):
+        raise UsageError(f"{init} is not an initializer; give has_bias and the like by keyword")
     shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if only_measured(prod(shape) * as_dtype(dtype).itemsize):
         return Tensor.wrap(np.broadcast_to(np.zeros((), as_dtype(dtype)), shape))
@@ -191,7 +193,7 @@ def weight_and_bias(
     """The parameters of a dense or convolutional layer: by default uniform in 1 / sqrt(fan_in)."""
     default = Uniform(1 / sqrt(_fans(shape)["fan_in"]))
     weight = Parameter(initializer(default if weight_init is None else weight_init, shape))
-    if not has_bias:
+    if not flag("has_bias", has_bias):
         return weight, None
     return weight, Parameter(initializer(default if bias_init is None else bias_init, outputs))
 

@@ -8,7 +8,7 @@ from mstrain.core.dtypes import FLOATS
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.nn.cell import Cell
-from mstrain.ops.arguments import choice, fraction, positive
+from mstrain.ops.arguments import choice, flag, fraction, positive
 from mstrain.ops.losses import Reduction, class_axis, label_weights, reduced, require_flat
 
 __all__ = [
@@ -149,7 +149,7 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
 
     def __init__(self, sparse: bool = False, reduction: Reduction = "none") -> None:
         super().__init__(reduction)
-        self.sparse = self.takes_classes = sparse
+        self.sparse = self.takes_classes = flag("sparse", sparse)
 
     def class_axis(self, logits: Shape, labels: Shape) -> int:
         return class_axis(logits, labels, -1)

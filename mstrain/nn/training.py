@@ -15,7 +15,7 @@ from mstrain.nn.loss_scale import FixedLossScaleUpdateCell
 from mstrain.nn.losses import share_of
 from mstrain.nn.optimizers import Optimizer
 from mstrain.ops.arguments import count, positive
-from mstrain.ops.gradients import value_and_grad
+from mstrain.ops.gradients import Gradient
 
 
 class WithLossCell(Cell):
@@ -92,7 +92,10 @@ class TrainOneStepCell(Cell):
         return totals[0], totals[1:]
 
     def _gradients(self, inputs: Sequence[Any], sens: Tensor | float) -> tuple[Any, Any]:
-        gradient = value_and_grad(self.network, None, self.optimizer.parameters, sens_param=True)
+        weights = self.optimizer.parameters
+        gradient = Gradient(
+            self.network, None, weights, sens_param=True, with_value=True, must_depend=True
+        )
         loss, gradients = gradient(*inputs, sens)
         return loss, [each.astype(widened(each.dtype)) for each in gradients]
 

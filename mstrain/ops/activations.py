@@ -4,17 +4,19 @@ from math import pi, sqrt
 from typing import Literal, TypeAlias
 
 from mstrain.core import Tensor, primitives
+from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
 from mstrain.core.primitives import where
 from mstrain.core.shapes import Axes
 from mstrain.ops.arguments import choice
+from mstrain.ops.elementwise import unary
 from mstrain.ops.special import erfc
 
 Approximation: TypeAlias = Literal["none", "tanh"]
 
-relu = primitives.relu
-sigmoid = primitives.sigmoid
-tanh = primitives.tanh
+relu = unary(primitives.relu)
+sigmoid = unary(primitives.sigmoid)
+tanh = unary(primitives.tanh)
 
 
 def relu6(x: Tensor) -> Tensor:
@@ -44,6 +46,7 @@ def silu(x: Tensor) -> Tensor:
 @composite
 def gelu(input: Tensor, approximate: Approximation = "none") -> Tensor:
     """x times the normal distribution function of x, or that function's tanh approximation."""
+    input = as_float(input)
     if choice("approximate", approximate, Approximation) == "none":
         return input * (0.5 * erfc(input * -sqrt(0.5)))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its digits in the left tail.
@@ -54,6 +57,7 @@ def gelu(input: Tensor, approximate: Approximation = "none") -> Tensor:
 @composite
 def softplus(input: Tensor, beta: float = 1.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta."""
+    input = as_float(input)
     if beta != 1:
         return softplus(input * beta) / beta
     # Each branch is the whole function, so every derivative is right at 0; with abs it is not.
@@ -76,5 +80,6 @@ def log_softmax(logits: Tensor, axis: Axes = -1) -> Tensor:
 
 
 def _at_most_zero(x: Tensor, axis: Axes) -> Tensor:
+    x = as_float(x)
     # Softmax ignores a shift, so the shift needs no gradient, of any order.
     return x - primitives.stop_gradient(x.max(axis, keepdims=True))

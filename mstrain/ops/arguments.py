@@ -60,6 +60,13 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """True or False. Any word would count as true, also one that was meant for another argument."""
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise UsageError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def choice(name: str, value: str, literal: Any) -> Any:
     """One of a Literal's lower-case words, given in any letter case."""
     words = get_args(literal)

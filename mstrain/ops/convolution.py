@@ -98,4 +98,6 @@ def _geometry(image: Shape, down: Window, across: Window, groups: int) -> Geomet
 def _biased(image: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return image
+    if bias.size != image.shape[1]:
+        raise ShapeError(f"{image.shape[1]} output channels need as many biases, not {bias.shape}")
     return image + cast_for(primitives.conv.name, bias).reshape(image.shape[1], 1, 1)

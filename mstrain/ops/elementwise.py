@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from math import inf
 from typing import Any, Literal, TypeAlias
 
 from mstrain.core import Tensor, primitives
-from mstrain.core.dispatch import as_tensor
+from mstrain.core.dispatch import Primitive, as_float, as_tensor
 from mstrain.core.dtypes import FLOATS, bool_
 from mstrain.core.precision import composite
 from mstrain.core.tensor import Operand
@@ -17,26 +17,52 @@ from mstrain.ops.arguments import choice
 
 Rounding: TypeAlias = Literal["floor", "trunc"]
 
-add = primitives.add
-sub = primitives.sub
-mul = primitives.mul
-neg = primitives.neg
-abs = primitives.absolute
-remainder = primitives.mod
-maximum = primitives.maximum
-minimum = primitives.minimum
-floor = primitives.floor
-sqrt = primitives.sqrt
-exp = primitives.exp
-log = primitives.log
-log1p = primitives.log1p
-sin = primitives.sin
-cos = primitives.cos
-equal = primitives.equal
-not_equal = primitives.not_equal
-less = primitives.less
-less_equal = primitives.less_equal
-where = primitives.where
+
+def unary(primitive: Primitive, name: str = "") -> Callable[[Operand], Tensor]:
+    """The primitive behind a signature: itself, it takes any number of inputs unchecked."""
+
+    def function(input: Operand) -> Tensor:
+        return primitive(input)
+
+    function.__name__ = function.__qualname__ = name or primitive.name
+    return function
+
+
+def _binary(primitive: Primitive, name: str = "") -> Callable[[Operand, Operand], Tensor]:
+    def function(input: Operand, other: Operand) -> Tensor:
+        return primitive(input, other)
+
+    function.__name__ = function.__qualname__ = name or primitive.name
+    return function
+
+
+add = _binary(primitives.add)
+sub = _binary(primitives.sub)
+mul = _binary(primitives.mul)
+neg = unary(primitives.neg)
+abs = unary(primitives.absolute, "abs")
+remainder = _binary(primitives.mod, "remainder")
+maximum = _binary(primitives.maximum)
+minimum = _binary(primitives.minimum)
+floor = unary(primitives.floor)
+exp = unary(primitives.exp)
+log = unary(primitives.log)
+log1p = unary(primitives.log1p)
+sin = unary(primitives.sin)
+cos = unary(primitives.cos)
+equal = _binary(primitives.equal)
+not_equal = _binary(primitives.not_equal)
+less = _binary(primitives.less)
+less_equal = _binary(primitives.less_equal)
+
+
+def where(condition: Operand, input: Operand, other: Operand) -> Tensor:
+    """`input` where the condition holds, and `other` elsewhere."""
+    return primitives.where(condition, input, other)
+
+
+def sqrt(x: Operand) -> Tensor:
+    return primitives.sqrt(x)
 
 
 def stop_gradient(value: Any) -> Any:
@@ -85,12 +111,13 @@ def rsqrt(input: Tensor) -> Tensor:
 
 
 def ceil(input: Tensor) -> Tensor:
-    return -floor(-input)
+    return -floor(-as_float(input))
 
 
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1; NaN stays."""
-    return primitives.stop_gradient(where(input > 0, 1, where(input < 0, -1, input)))
+    others = input if input.dtype.kind in "ub" else where(input < 0, -1, input)
+    return primitives.stop_gradient(where(input > 0, 1, others))
 
 
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:

@@ -8,9 +8,12 @@ from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from mstrain.core import Parameter, ParameterTuple, Tensor, primitives
 from mstrain.core.autodiff import Tape
 from mstrain.core.dispatch import as_tensor
+from mstrain.core.dtypes import FLOATS
 from mstrain.errors import ShapeError, UsageError
 from mstrain.runtime.cache import GraphCache
 from mstrain.runtime.context import starts_graph
@@ -84,6 +87,8 @@ class Gradient:
     has_aux: bool = False
     sens_param: bool = False
     with_value: bool = False
+    must_depend: bool = False
+    """Whether it is a mistake if none of the trainable weights takes part in the outputs."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if starts_graph():
@@ -104,7 +109,7 @@ class Gradient:
     def _key(self) -> object:
         inner = self.function
         subject = inner._key if isinstance(inner, Gradient) else static_key(inner)
-        options = self.positions, self.has_aux, self.sens_param, self.with_value
+        options = self.positions, self.has_aux, self.sens_param, self.with_value, self.must_depend
         return subject, static_key(self.weights), options
 
     def _evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +126,14 @@ class Gradient:
         if self.has_aux and not (isinstance(value, tuple | list) and len(value) > 1):
             raise UsageError("with has_aux, the function must return at least two outputs")
         outputs = tensors_in(value[0] if self.has_aux else value)
-        found = dict(zip(sources, tape.gradients(outputs, _seeds(outputs, sens)), strict=True))
+        seeds = _seeds(outputs, sens)
+        if self.must_depend and weights and not any(map(tape.reaches, outputs)):
+            raise UsageError(
+                "the loss depends on none of the optimizer's parameters, so nothing would be"
+                " learned; make the optimizer from this network's trainable_params(), and compute"
+                " the loss from the network's float outputs with tensor operations"
+            )
+        found = dict(zip(sources, tape.gradients(outputs, seeds), strict=True))
 
         def gradient_of(source: Tensor) -> Tensor:
             return found[source] if source in found else primitives.full_like(source, 0)
@@ -146,6 +158,12 @@ class Gradient:
                     f"argument {position} is differentiated, so it must be given by position"
                     " and hold a Tensor"
                 )
+            dtypes = {each.dtype for each in tensors_in(arguments[position])}
+            if dtypes.isdisjoint(FLOATS) and self.positions != "all" and self.weights is None:
+                raise UsageError(
+                    f"argument {position} is {dtypes.pop()}, which has no gradient; make it a"
+                    " float, as in Tensor(3.0), or leave it out of grad_position"
+                )
             arguments[position] = map_tensors(primitives.identity, arguments[position])
             return arguments[position]
 
@@ -162,7 +180,7 @@ class Gradient:
 def _seeds(outputs: list[Tensor], sens: Any) -> list[Tensor]:
     if not outputs:
         raise UsageError("the differentiated function returned no tensor")
-    given = [sens] if isinstance(sens, int | float) else tensors_in(sens)
+    given = _weightings(sens)
     if len(given) not in (1, len(outputs)):
         raise UsageError(f"sens has {len(given)} tensors, but there are {len(outputs)} outputs")
     seeds = []
@@ -174,6 +192,13 @@ def _seeds(outputs: list[Tensor], sens: Any) -> list[Tensor]:
             raise ShapeError(f"sens has shape {seed.shape}, but its output has {output.shape}")
         seeds.append(seed.astype(output.dtype).broadcast_to(output.shape))
     return seeds
+
+
+def _weightings(sens: Any) -> list[Any]:
+    """The tensors and numbers in `sens`, in order."""
+    if isinstance(sens, tuple | list):
+        return [leaf for each in sens for leaf in _weightings(each)]
+    return [sens] if isinstance(sens, int | float | np.generic) else tensors_in(sens)
 
 
 def _positions(given: int | Sequence[int] | None, weights: Weights) -> int | tuple[int, ...] | None:

@@ -4,6 +4,7 @@ from math import inf, nan
 from typing import Literal, TypeAlias
 
 from mstrain.core import Tensor
+from mstrain.core.dispatch import as_float
 from mstrain.core.dtypes import FLOATS
 from mstrain.core.precision import composite
 from mstrain.core.primitives import where
@@ -55,6 +56,7 @@ def binary_cross_entropy_with_logits(
     """-weight * (pos_weight * target * log(p) + (1 - target) * log(1 - p)), p = sigmoid(input)."""
     if input.shape != target.shape:
         raise ShapeError(f"logits of shape {input.shape} need labels like it, not {target.shape}")
+    input = as_float(input)
     target = target.astype(input.dtype)
     surprise = softplus(-input)
     if pos_weight is not None:
@@ -88,6 +90,11 @@ def cross_entropy(
             raise ShapeError(f"{classes} classes need as many weights, not shape {weight.shape}")
         weight = weight.reshape(with_size((1,) * input.ndim, axis, classes))
     if target.shape == input.shape:
+        if classes == 1:
+            raise ShapeError(
+                f"logits of shape {input.shape} have one class on axis {axis}, so the loss would"
+                " always be 0; for one logit a sample, use BCEWithLogitsLoss"
+            )
         shares = target * (1 - smoothing) + smoothing / classes if smoothing else target
         return reduced(_expected(log_shares, shares, weight, axis), reduction)
 
@@ -161,7 +168,7 @@ def _expected(log_shares: Tensor, shares: Tensor, weight: Tensor | None, axis: i
 
 
 def _errors(prediction: Tensor, target: Tensor) -> Tensor:
-    errors = prediction - target
+    errors = as_float(prediction) - target
     row, column = sorted((prediction.shape, target.shape), key=len)
     if column == (*row, 1) and errors.size > prediction.size:
         raise ShapeError(

@@ -8,13 +8,19 @@ import numpy as np
 
 from mstrain.core import Tensor, int32, primitives
 from mstrain.core.dispatch import as_tensor, cast_for
-from mstrain.core.shapes import Axes, axes_of, axis_of
+from mstrain.core.shapes import Axes, axes_of, axis_of, ceil_div
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import choice, count
 from mstrain.ops.creation import as_indices
 
 Filling: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
+
+NUMPY_FILLINGS: dict[str, Literal["reflect", "edge", "wrap"]] = {
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
 
 
 def reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
@@ -63,7 +69,7 @@ def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
-    axes = axes_of(dims, input.ndim)
+    axes = () if dims in ((), []) else axes_of(dims, input.ndim)
     return input[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(input.ndim))]
 
 
@@ -88,7 +94,7 @@ cat = concat
 
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    return concat([tensor.expand_dims(axis) for tensor in tensors], axis)
+    return concat([as_tensor(tensor).expand_dims(axis) for tensor in tensors], axis)
 
 
 def unstack(input_x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
@@ -110,7 +116,7 @@ def split(
 def chunk(input: Tensor, chunks: int, axis: int = 0) -> tuple[Tensor, ...]:
     """Cut into at most `chunks` parts, all but the last of one size."""
     size = input.shape[axis_of(axis, input.ndim)]
-    return split(input, -(-size // count("chunks", chunks)), axis)
+    return split(input, ceil_div(size, count("chunks", chunks)), axis)
 
 
 def pad(
@@ -124,10 +130,8 @@ def pad(
         return primitives.pad.around(input_x, *margins, fill=value or 0)
     if min(padding, default=0) < 0:
         raise UsageError(f"pad: only mode 'constant' can crop, as {padding} asks")
-    numpy_mode: dict[str, Literal["reflect", "edge", "wrap"]]
-    numpy_mode = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
     for axis, margin in enumerate(margins, input_x.ndim - len(margins)):
-        sources = np.pad(np.arange(input_x.shape[axis]), margin, numpy_mode[mode])
+        sources = np.pad(np.arange(input_x.shape[axis]), margin, NUMPY_FILLINGS[mode])
         input_x = gather(input_x, sources, axis)
     return input_x
 

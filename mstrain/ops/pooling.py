@@ -10,6 +10,7 @@ from mstrain.core import Tensor, primitives
 from mstrain.core.dtypes import FLOATS, Array
 from mstrain.core.precision import composite
 from mstrain.core.primitives import window_count
+from mstrain.core.shapes import ceil_div
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import counts
 from mstrain.ops.movement import concat, narrow
@@ -125,6 +126,8 @@ def _counted(window: Window, length: int, outputs: int, include_padding: bool) -
 
 def _adaptive_means(x: Tensor, axis: int, parts: int) -> Tensor:
     length = x.shape[axis]
-    spans = [(part * length // parts, -(-(part + 1) * length // parts)) for part in range(parts)]
+    spans = [
+        (part * length // parts, ceil_div((part + 1) * length, parts)) for part in range(parts)
+    ]
     means = [narrow(x, axis, start, stop - start).mean(axis, True) for start, stop in spans]
     return concat(means, axis)

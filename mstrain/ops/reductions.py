@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from mstrain.core import Tensor, primitives
+from mstrain.core.dispatch import as_float
 from mstrain.core.dtypes import FLOATS, int64
 from mstrain.core.precision import composite
 from mstrain.core.shapes import Axes, axis_of
@@ -67,6 +68,7 @@ def all(input: Tensor, axis: Axes = None, keep_dims: bool = False) -> Tensor:
 @composite
 def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
+    input = as_float(input)
     largest = input.max(dim, keepdims=True)
     shift = primitives.stop_gradient(primitives.where(isfinite(largest), largest, 0))
     result = (input - shift).exp().sum(dim, keepdims=True).log() + shift
@@ -76,6 +78,7 @@ def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 @composite
 def vector_norm(x: Tensor, ord: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """sum(|x| ** ord) ** (1 / ord). At the zero vector the gradient is zero."""
+    x = as_float(x)
     if ord == inf:
         return abs(x).max(axis, keepdims)
     total = (x * x if ord == 2 else abs(x) ** positive("ord", ord)).sum(axis, keepdims)

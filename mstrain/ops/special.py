@@ -7,6 +7,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, chebyshev
 
 from mstrain.core import Tensor, float64, primitives
+from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
 
 LARGEST_FITTED = 26.0  # erfc underflows float64 just beyond this
@@ -16,6 +17,7 @@ PIVOT = 3.0
 @composite
 def erfc(input: Tensor) -> Tensor:
     """1 - erf(x), with a small relative error far into the tail."""
+    input = as_float(input)
     negative = input < 0
     z = primitives.where(negative, -input, input)  # unlike abs, this has a slope at 0
     nearness = PIVOT / (z + PIVOT)

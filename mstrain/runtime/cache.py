@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,13 +56,16 @@ class GraphCache:
     def call_each(
         self, function: Callable[..., Any], calls: Sequence[tuple[Tensor, ...]]
     ) -> list[Array] | None:
-        """Make calls of equal shapes in one go, if the program can. Returns stacked outputs."""
+        """Make the calls in one go and stack their outputs, or return None if that cannot be."""
+        columns = list(zip(*calls, strict=True))
+        if not calls or not all(map(_are_alike, columns)):
+            return None
         (program, guards, _, _), _ = self.prepare(function, calls[0], {})
         if not isinstance(program, CpuProgram):
             return None
         for check, times in guards.preconditions.items():
             check(times * len(calls))
-        inputs = [np.array([*map(Tensor.array, column)]) for column in zip(*calls, strict=True)]
+        inputs = [np.array([*map(Tensor.array, column)]) for column in columns]
         return program.repeated(inputs, len(calls))
 
     def prepare(
@@ -123,6 +127,12 @@ class GraphCache:
                 stacklevel=1,
             )
         return Compiled(program, guards, _packager(result), subjects)
+
+
+def _are_alike(arguments: Sequence[Any]) -> bool:
+    """Whether these are plain tensors of one shape and dtype."""
+    plain = set(map(type, arguments)) == {Tensor}
+    return plain and len(set(map(attrgetter("shape", "dtype"), arguments))) == 1
 
 
 def _input_arrays(tree: Any) -> tuple[list[Array], tuple[int, ...]]:

@@ -126,3 +126,41 @@ def test_to_float_takes_only_floats():
 
 def test_repr_shows_the_tree():
     assert repr(Holds(a=Holds(b=Holds()))) == "Holds(\n  (a): Holds(\n    (b): Holds()\n  )\n)"
+
+
+@pytest.mark.parametrize("hold", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}])
+@pytest.mark.parametrize("make", [lambda: nn.Dense(1, 1, has_bias=False), lambda: Parameter(1.0)])
+def test_weights_in_a_plain_container_are_not_left_untrained(hold, make):
+    item = make()
+    net = Holds(inner=Holds(items=hold(item)))
+    with pytest.raises(UsageError, match=r"Holds\.items is a plain"):
+        net.trainable_params()
+    net.home = item
+    assert len(net.trainable_params()) == 1
+    del net.home
+    getattr(item, "weight", item).requires_grad = False
+    assert net.trainable_params() == []
+
+
+def test_call_each_makes_each_call_once_when_nothing_is_returned(mode):
+    class Adds(nn.Cell):
+        def construct(self, x):
+            total.set_data(total + x)
+
+    total = Parameter(0.0)
+    assert Adds().call_each([(Tensor(1.0),)] * 3) == []
+    assert total.item() == 3
+
+
+@pytest.mark.parametrize("other", [Tensor([1.5]), np.float32([1.5]), Parameter([1.5])])
+def test_call_each_takes_whatever_single_calls_take(other, mode):
+    (stacked,) = nn.ReLU().call_each([(Tensor([2]),), (other,)])
+    assert stacked.tolist() == [[2], [1.5]]
+    assert nn.ReLU().call_each([]) == []
+
+
+def test_a_parameters_data_is_read_but_not_assigned():
+    weight = Parameter(1.0)
+    with pytest.raises(AttributeError, match="data"):
+        weight.data = Tensor(2.0)
+    assert weight.data.item() == 1

@@ -228,3 +228,15 @@ def test_random_tensors_have_their_distributions(mode):
 def test_mistakes(call, message):
     with pytest.raises(UsageError, match=message):
         call(Tensor(A))
+
+
+def test_arithmetic_takes_its_arguments_by_name():
+    x = ops.sub(other=Tensor([1.0, 9.0]), input=5)
+    assert ops.where(condition=x > 0, input=ops.sqrt(x=x), other=ops.abs(input=x)).tolist() == [
+        2,
+        4,
+    ]
+
+
+def test_flipping_no_axes_changes_nothing():
+    assert ops.flip(Tensor([1, 2]), ()).tolist() == [1, 2]

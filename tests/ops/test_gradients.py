@@ -127,3 +127,32 @@ def test_training_through_a_gradient_matches_finite_differences(mode):
 def test_mistakes_are_named(mode, mistake, message):
     with pytest.raises(UsageError, match=message):
         mistake()
+
+
+def test_gradients_pass_through_a_list_of_tensors(mode):
+    def listed(x, y):
+        return Tensor([[x, 1.0], [x * y, y]])
+
+    value, gradients = value_and_grad(listed, (0, 1))(X, Y)
+    assert (value.tolist(), values(gradients)) == ([[2, 1], [10, 5]], (6, 3))
+
+
+def test_a_weight_that_is_clipped_before_its_use_keeps_its_gradient(mode):
+    class Clipped(Product):
+        def construct(self, x, y):
+            self.w.set_data(self.w.clamp(-1, 1) + 0 * x)
+            return self.w * x * y
+
+    net = Clipped()
+    assert values(grad(net, 0, net.w)(X, Y)) == (5, 10)
+
+
+def test_an_integer_argument_has_no_gradient_to_ask_for(mode):
+    with pytest.raises(UsageError, match="argument 0 is int64"):
+        grad(lambda x: x * x)(Tensor(3))
+    assert values(ops.GradOperation(get_all=True)(ops.mul)(X, Tensor(3))) == (3, 0)
+
+
+@pytest.mark.parametrize("sens", [(3.0, Tensor(1.0)), (np.float32(3), 1)])
+def test_numbers_may_weight_the_outputs(sens, mode):
+    assert values(grad(lambda x: (x * x, x), sens_param=True)(X, sens)) == 13

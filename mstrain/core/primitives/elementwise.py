@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.core import primitives
-from mstrain.core.dispatch import Primitive, as_tensor, cast_for, promoted
+from mstrain.core.dispatch import Primitive, as_float, as_tensor, cast_for, promoted
 from mstrain.core.dtypes import (
     FLOATS,
     INTEGERS,
@@ -16,7 +16,6 @@ from mstrain.core.dtypes import (
     Array,
     DType,
     bool_,
-    float32,
     widened,
 )
 from mstrain.core.labels import Labels, aligned
@@ -49,7 +48,7 @@ class Elementwise(Primitive):
     def __call__(self, *inputs: Operand, **params: Any) -> Tensor:
         operands = promoted(self.name, *inputs)
         if self.dtypes is FLOATS and operands[0].dtype not in FLOATS:
-            operands = tuple(operand.astype(float32) for operand in operands)
+            operands = tuple(map(as_float, operands))
         return self.apply(operands, params)
 
     def infer(self, *inputs: Tensor) -> Spec:
@@ -115,8 +114,10 @@ def sum_to(grad: Tensor, shape: Shape) -> Tensor:
 
 def raised(base: Tensor, exponent: Operand) -> Tensor:
     """`base ** exponent`. Small whole exponents multiply, which is exact and far faster."""
-    whole = isinstance(exponent, int) or (isinstance(exponent, float) and base.dtype in FLOATS)
-    if not (whole and exponent in range(1, LARGEST_MULTIPLIED_POWER + 1)):
+    if base.dtype in INTEGERS and isinstance(exponent, int) and exponent >= 0:
+        return _integer_power(base.value(), exponent)
+    small = isinstance(exponent, int | float) and exponent in range(1, LARGEST_MULTIPLIED_POWER + 1)
+    if not (small and base.dtype in FLOATS):
         return power(base, exponent)
     base = cast_for("power", base.value())
     with scope.changed(precision=None):
@@ -124,6 +125,13 @@ def raised(base: Tensor, exponent: Operand) -> Tensor:
         for _ in range(1, int(as_tensor(exponent))):
             result = result * factor
     return result.astype(base.dtype)
+
+
+def _integer_power(base: Tensor, exponent: int) -> Tensor:
+    if exponent < 2:
+        return base if exponent else primitives.full_like(base, 1)
+    even = _integer_power(base * base, exponent // 2)
+    return even * base if exponent % 2 else even
 
 
 def _share(grad: Tensor, wins: Tensor, ties: Tensor) -> Tensor:

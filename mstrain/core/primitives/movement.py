@@ -23,6 +23,8 @@ class Iota(Primitive):
     """0, 1, ..., size - 1."""
 
     def infer(self, *, size: int, dtype: DType) -> Spec:
+        if size < 0:
+            raise ShapeError(f"an axis cannot have {size} elements")
         return Spec((size,), dtype)
 
     def reference(self, *, size: int, dtype: DType) -> Array:
@@ -133,6 +135,8 @@ class Pad(Primitive):
         """Add (before, after) elements to each of the last axes. Negative numbers crop."""
         margins = ((0, 0),) * (x.ndim - len(margins)) + margins
         sides = list(zip(x.shape, margins, strict=True))
+        if any(low + size + high < 0 for size, (low, high) in sides):
+            raise ShapeError(f"pad: margins {margins} crop more than shape {x.shape} holds")
         kept = tuple(range(max(-low, 0), size + min(high, 0)) for size, (low, high) in sides)
         if tuple(map(len, kept)) != x.shape:
             x = strided_slice(x, ranges=kept)

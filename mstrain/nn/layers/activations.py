@@ -6,7 +6,7 @@ from mstrain import ops
 from mstrain.core import Tensor, register
 from mstrain.core.registry import lookup
 from mstrain.nn.cell import Cell
-from mstrain.ops.arguments import choice
+from mstrain.ops.arguments import choice, flag
 
 ActivationName: TypeAlias = Literal[
     "relu", "relu6", "leakyrelu", "elu", "gelu", "silu", "sigmoid", "tanh", "softmax", "logsoftmax"
@@ -69,7 +69,7 @@ class GELU(Cell):
 
     def __init__(self, approximate: bool = True) -> None:
         super().__init__()
-        self.approximate = approximate
+        self.approximate = flag("approximate", approximate)
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.gelu(x, "tanh" if self.approximate else "none")

@@ -1,8 +1,11 @@
 """Layers without parameters that pass a tensor on, reshape it or thin it out."""
 
+from typing import Any, Self
+
 from mstrain import ops
 from mstrain.core import Tensor, register
 from mstrain.core.shapes import axis_of, with_size
+from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import fraction
 
@@ -45,6 +48,11 @@ class Dropout(Cell):
 
     `p` goes by keyword, because MindSpore reads a positional value as the share to keep.
     """
+
+    def __new__(cls, *shares: Any, **settings: Any) -> Self:
+        if (shares or "keep_prob" in settings) and cls.__init__ is Dropout.__init__:
+            raise UsageError("write Dropout(p=...) with the share to drop, which is 1 - keep_prob")
+        return super().__new__(cls)
 
     def __init__(self, *, p: float = 0.5) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """Cells that hold a row of other cells, named by their positions."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any, Self, overload
 
 from mstrain.nn.cell import Cell
@@ -24,7 +25,7 @@ class CellList(Cell):
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Cell:
-        if isinstance(index, int):
+        if not isinstance(index, slice):
             return self.cells()[index]
         part = type(self)(auto_prefix=False)  # its parameters keep the names they have here
         return part.extend(self.cells()[index])
@@ -33,7 +34,8 @@ class CellList(Cell):
         self._insert(list(self.name_cells())[index], cell)
 
     def append(self, cell: Cell) -> Self:
-        self._insert(str(len(self)), cell)
+        taken = self.name_cells()  # a dict of cells may have used the next number
+        self._insert(next(name for name in map(str, count(len(taken))) if name not in taken), cell)
         return self
 
     def extend(self, cells: Iterable[Cell]) -> Self:

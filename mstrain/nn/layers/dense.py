@@ -5,6 +5,7 @@ from typing import Any
 from mstrain import ops
 from mstrain.core import Tensor, register
 from mstrain.core.shapes import Spec
+from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, weight_and_bias
 from mstrain.nn.layers.activations import ActivationName, get_activation
@@ -38,6 +39,8 @@ class Dense(Cell):
         self.weight, self.bias = weight_and_bias(
             (self.out_channels, self.in_channels), weight_init, out_channels, bias_init, has_bias
         )
+        if isinstance(activation, type):
+            raise UsageError(f"activation takes a cell, not its class: {activation.__name__}()")
         self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
     @classmethod

@@ -70,6 +70,11 @@ class Optimizer(Cell):
         self.loss_scale = positive("loss_scale", loss_scale)
         self.global_step = Parameter(np.int32(0), "global_step", requires_grad=False)
         self.learning_rate = _stored_rate(learning_rate, "learning_rate")
+        if not isinstance(parameters, Iterable):
+            raise UsageError(
+                f"an optimizer takes parameters, not a {type(parameters).__name__};"
+                " pass network.trainable_params()"
+            )
         settings = []
         for number, group in enumerate(as_groups(list(parameters))):
             rate_name = f"learning_rate_group_{number}" if "lr" in group else "learning_rate"
@@ -82,6 +87,13 @@ class Optimizer(Cell):
             raise UsageError("the optimizer got no parameters to train")
         weights, self._rate_names, self._decays = zip(*settings, strict=True)
         self._adopt(_distinct_floats(ParameterTuple(weights)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate" and scope.trace is None and not isinstance(value, Parameter):
+            value, held = _stored_rate(value, name), getattr(self, name, None)
+            if isinstance(value, Parameter) and value.shape == getattr(held, "shape", None):
+                value = Tensor(value)  # goes into the parameter, so nothing is compiled again
+        super().__setattr__(name, value)
 
     def _adopt(self, parameters: ParameterTuple) -> None:
         # Not as members: a parent of the optimizer would rename the network's weights.

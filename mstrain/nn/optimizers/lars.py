@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from mstrain.core import Parameter, Tensor, primitives, register
 from mstrain.errors import UsageError
@@ -9,6 +10,9 @@ from mstrain.nn.cell import Cell
 from mstrain.nn.optimizers.base import LearningRate, Optimizer, Params, Update, norm
 from mstrain.nn.optimizers.momentum import Momentum
 from mstrain.ops.arguments import not_negative, positive
+
+INNER_SETTINGS = "learning_rate", "loss_scale", "weight_decay", "momentum"
+"""Setting one of these on the wrapper sets it where it takes effect."""
 
 
 def _is_adapted(parameter: Parameter) -> bool:
@@ -42,6 +46,12 @@ class LARS(Optimizer):
         self.coefficient = positive("coefficient", coefficient)
         self.use_clip = use_clip
         self._adapted = tuple(bool(lars_filter(each)) for each in self.parameters)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in INNER_SETTINGS:
+            setattr(self.optimizer, name, value)
+            value = getattr(self.optimizer, name)
+        super().__setattr__(name, value)
 
     def get_lr(self) -> Tensor | tuple[Tensor, ...]:
         return self.optimizer.get_lr()

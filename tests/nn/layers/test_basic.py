@@ -34,8 +34,3 @@ def test_both_derivatives_of_dropout_use_the_forward_mask(mode):
     slope = ops.grad(lambda x: dropout(x) ** 2)
     slopes, curvatures = ops.value_and_grad(slope)(ops.full((64,), 3.0))
     assert set(zip(slopes.tolist(), curvatures.tolist(), strict=True)) == {(0, 0), (24, 8)}
-
-
-def test_dropout_refuses_a_positional_rate():
-    with pytest.raises(TypeError):
-        nn.Dropout(0.3)

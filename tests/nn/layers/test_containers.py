@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from mstrain import Tensor, nn
@@ -57,3 +58,9 @@ def test_cells_appended_to_an_attribute_get_its_prefix():
 def test_a_class_in_place_of_a_cell_is_refused():
     with pytest.raises(UsageError, match="must be a Cell"):
         nn.SequentialCell(nn.ReLU)
+
+
+def test_appending_replaces_no_cell_that_has_a_number_for_a_name():
+    net = nn.SequentialCell({"1": scaling(2.0)}).append(scaling(5.0))
+    assert net(Tensor([1.0])).tolist() == [16]
+    assert net[np.int64(1)].weight.item() == 5

@@ -112,3 +112,40 @@ def test_updates_ignore_the_precision_of_enclosing_cells(mode):
 def test_mistakes_are_named(weight, mistake, message):
     with pytest.raises(UsageError, match=message):
         mistake(weight)
+
+
+RATES = {
+    "number": lambda rate: rate,
+    "list": lambda rate: [rate] * 3,
+    "schedule": lambda rate: nn.ConstantSchedule(rate, total_steps=3),
+}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("second", RATES)
+@pytest.mark.parametrize("first", RATES)
+def test_any_kind_of_rate_can_take_the_place_of_another(first, second, wrapped, mode, weight):
+    optimizer = nn.SGD([weight], RATES[first](1.0))
+    optimizer = nn.LARS(optimizer, lars_filter=lambda _: False) if wrapped else optimizer
+    optimizer(ONE)
+    optimizer.learning_rate = RATES[second](4.0)
+    optimizer(ONE)
+    assert weight.item() == -5
+    with pytest.raises(UsageError, match="from 0 up"):
+        optimizer.learning_rate = -1.0
+
+
+def test_a_setting_of_lars_reaches_the_optimizer_inside(mode, weight):
+    optimizer = nn.LARS(nn.Momentum([weight], 1.0, 0.0), lars_filter=lambda _: False)
+    optimizer(ONE)
+    optimizer.momentum = 0.5
+    optimizer(ONE)
+    assert weight.item() == -2.5
+
+
+def test_an_optimizer_must_have_the_networks_parameters(mode):
+    net, other = nn.Dense(1, 1), nn.Dense(1, 1)
+    with pytest.raises(UsageError, match="not a Dense; pass network"):
+        nn.SGD(net)
+    with pytest.raises(UsageError, match="depends on none of the optimizer's parameters"):
+        nn.TrainOneStepCell(net, nn.SGD(other.trainable_params()))(ops.ones((1, 1)))
