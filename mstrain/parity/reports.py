@@ -3,9 +3,8 @@
 import re
 from xml.etree import ElementTree
 
+from mstrain.parity.quoting import one_line, printable
 from mstrain.parity.results import Result, Results
-
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def junit(results: Results) -> str:
@@ -13,15 +12,15 @@ def junit(results: Results) -> str:
     suite = ElementTree.Element("testsuite", name="mstrain parity")
     for result in results:
         case = result.case
-        attributes = {"classname": case.kind, "name": _printable(case.label)}
+        attributes = {"classname": case.kind, "name": case.label}
         element = ElementTree.SubElement(
             suite, "testcase", attributes, time=f"{result.seconds:.3f}"
         )
         if result.status != "passed":
             tag = "failure" if result.verdict else "error" if result.is_fatal else "skipped"
-            message = _printable(_headline(result))
+            message = printable(_headline(result))
             body = ElementTree.SubElement(element, tag, message=message)
-            body.text = _printable(f"{result.reason}\n{case.command}")
+            body.text = printable(f"{result.reason}\n{case.command}")
     if not results.passed and not any(result.is_fatal for result in results):
         element = ElementTree.SubElement(suite, "testcase", classname="parity", name="the sweep")
         ElementTree.SubElement(element, "error", message=results.summary())
@@ -60,10 +59,6 @@ def _headline(result: Result) -> str:
     return f"skipped, and not `optional`: {line}" if required else line
 
 
-def _printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
 def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
@@ -74,9 +69,9 @@ def _fence(text: str, least: int) -> str:
 
 def _code(text: str) -> str:
     """A code span, in which no markup, mention or link is read."""
-    line = _printable(text).replace("\n", r"\n")
+    line = one_line(text)
     return f"{_fence(line, 1)} {line} {_fence(line, 1)}" if "`" in line else f"`{line}`"
 
 
 def _block(text: str) -> str:
-    return f"{_fence(text, 3)}\n{_printable(text)}\n{_fence(text, 3)}"
+    return f"{_fence(text, 3)}\n{printable(text)}\n{_fence(text, 3)}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -22,10 +21,12 @@ from mstrain.config.settings import Count
 from mstrain.config.spelling import advice
 from mstrain.errors import UsageError
 from mstrain.parity.kinds import kind_named
+from mstrain.parity.quoting import one_line, shell_word
 from mstrain.parity.tolerances import Tolerances
 
 MOST_CASES = 10_000
-MOST_EXCLUSIONS = 100
+MOST_EXCLUSIONS = MOST_MATRIX_KEYS = 100
+_TOO_MANY = f"the sweep has more than {MOST_CASES:,} cases; take values out, or split it"
 _PLAIN_WORD = re.compile(r"(?!(?i:null|true|false)$)[A-Za-z/][\w./-]*")
 _FILE_KEYS = ("plugins", "init_from")
 
@@ -46,7 +47,7 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         """The case among the others of its kind."""
-        return " ".join([self.config_name, *self.overrides])
+        return one_line(" ".join([self.config_name, *self.overrides]))
 
     @property
     def command(self) -> str:
@@ -55,7 +56,8 @@ class Case(NamedTuple):
         options = {"--steps": self.steps, "--rtol": self.tolerances.rtol}
         options["--atol"] = self.tolerances.atol or None
         flags = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
-        return shlex.join(["mstrain", "compare", self.kind, path, *self.overrides, *flags])
+        words = ["mstrain", "compare", self.kind, path, *self.overrides, *flags]
+        return " ".join(map(shell_word, words))
 
 
 def default_sweep() -> Path:
@@ -111,6 +113,10 @@ def _read_configs(entry: Entry) -> tuple[Path, ...]:
 def _read_matrix(entry: Entry) -> dict[str, list[str]]:
     if not isinstance(entry.value, dict):
         raise entry.mismatch("a mapping from config keys to lists, such as `amp: [O0, O2]`")
+    if len(entry.value) > MOST_MATRIX_KEYS:
+        raise entry.place.error(f"`matrix` may have {MOST_MATRIX_KEYS} keys")
+    if prod(len(axis.items()) for axis in entry.value.values()) > MOST_CASES:
+        raise entry.place.error(_TOO_MANY)  # before the values are spelt, which takes long
     matrix = {}
     for axis in entry.value.values():
         if axis.key.startswith("-") or "=" in axis.key:
@@ -180,9 +186,7 @@ class _Sweep:
     def cases(self) -> Iterator[Case]:
         matrix = self.matrix or {}
         if prod(map(len, (self.compare, self.configs, *matrix.values()))) > MOST_CASES:
-            raise self.entry.place_of("matrix").error(
-                f"the sweep has more than {MOST_CASES:,} cases; take values out, or split it"
-            )
+            raise self.entry.place_of("matrix").error(_TOO_MANY)
         axes = {key.lower(): values for key, values in matrix.items()}
         axes = {"compare": list(self.compare), **axes, "config": list(map(str, self.configs))}
         exclusions = [_exclusion(item, axes) for item in self.exclude or ()]

@@ -1,6 +1,8 @@
 """Reading sweep files, and writing their results for CI."""
 
+import os
 import shlex
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -65,6 +67,14 @@ def test_values_reach_the_config_as_they_were_written(cases_of):
     assert "it's $(x) #1: ü" in str(load(words[3], words[4:]).entry.plain()["network"][1]["name"])
 
 
+@pytest.mark.parametrize("name", ["\ta", "it's\n'$(x)\\", "\x1b[0m1\u202eü", "caf\udce9"])
+def test_a_command_is_one_printable_line_that_a_shell_reads_back(name):
+    case = Case("cpu-vs-gpu", Path(name))
+    assert (case.command + case.label).isprintable()
+    script = f'mstrain() {{ printf %s "$3"; }}; {case.command}'
+    assert subprocess.check_output(["bash", "-c", script]) == os.fsencode(name)
+
+
 def test_a_path_in_the_matrix_is_relative_to_the_sweep(cases_of, tmp_path):
     (case,) = cases_of(f"{START}matrix: {{data.path: [rows.csv]}}")
     assert case.overrides == (f"data.path={tmp_path / 'rows.csv'}",)
@@ -87,6 +97,11 @@ def test_a_path_in_the_matrix_is_relative_to_the_sweep(cases_of, tmp_path):
         (f"{START}matrix: {{amp: [O0]}}\nexclude: [{{amp: O3}}]", ":4: no case has `amp` O3"),
         (f"{START}exclude: [{{seed: 1}}]", "does not vary `seed`"),
         (f"{START}matrix:\n" + "".join(f"  k{n}: [1, 2]\n" for n in range(99)), "10,000 cases"),
+        (f"{START}matrix:\n" + "".join(f"  k{n}: [1]\n" for n in range(101)), "100 keys"),
+        (
+            f"configs: [a.yaml, b.yaml]\ncompare: cpu-vs-gpu\nmatrix: {{k: {[*range(5001)]}}}",
+            "10,000 cases",
+        ),
     ],
     ids=lambda value: value[-30:],
 )
