@@ -36,9 +36,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return content
     content = build()
     digest = _digest(key, content)
-    with suppress(OSError):
-        with NamedTemporaryFile(dir=folder, suffix=SUFFIX, delete=False) as file:
-            file.write(digest + content)
+    with suppress(OSError), NamedTemporaryFile(dir=folder, suffix=SUFFIX) as file:
+        file.write(digest + content)
+        file.flush()
         os.replace(file.name, path)
     # The digest serves as a dice throw, so processes need no shared count of what they wrote.
     if int.from_bytes(digest) % BYTES_BETWEEN_TRIMS < len(content):

@@ -1,4 +1,5 @@
 import os
+import resource
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +44,17 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder):
 def test_without_a_folder_nothing_is_kept(folder):
     folder.write_text("a file is in the way")
     assert [cached("key", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("size", [2000, 200_000])
+def test_an_entry_that_does_not_fit_the_disk_leaves_nothing_behind(folder, size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        content = cached("key", lambda: bytes(size))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (content, list(folder.iterdir())) == (bytes(size), [])
 
 
 def test_without_a_home_nothing_is_kept(monkeypatch):
