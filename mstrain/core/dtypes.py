@@ -33,10 +33,10 @@ SUPPORTED = FLOATS | INTEGERS | {bool_}
 def as_dtype(description: Any) -> DType:
     """The supported dtype that a name, a NumPy type or a dtype stands for."""
     try:
-        dtype = None if description is None else np.dtype(description)  # NumPy's None is float64
+        dtype: DType | None = np.dtype(description)
     except TypeError:
         dtype = None
-    if dtype is None or dtype not in SUPPORTED:
+    if description is None or dtype is None or dtype not in SUPPORTED:  # NumPy's None is float64
         names = ", ".join(sorted(supported.name for supported in SUPPORTED))
         raise UsageError(f"{description} is not a tensor dtype; use one of {names}")
     return dtype

@@ -23,6 +23,8 @@ from mstrain.runtime.context import starts_graph
 from mstrain.runtime.observed import Observed
 from mstrain.runtime.structure import as_arguments, as_results, map_tensors, tensors_in
 
+__all__ = ["Cell"]
+
 
 class Casting(NamedTuple):
     """The precision that a cell is marked with."""

@@ -8,6 +8,8 @@ from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import count, positive
 
+__all__ = ["DynamicLossScaleUpdateCell", "FixedLossScaleUpdateCell"]
+
 LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 

@@ -16,6 +16,14 @@ from mstrain.nn.schedules import (
 )
 from mstrain.ops.arguments import count
 
+__all__ = [
+    "cosine_decay_lr",
+    "exponential_decay_lr",
+    "piecewise_constant_lr",
+    "polynomial_decay_lr",
+    "warmup_lr",
+]
+
 
 def piecewise_constant_lr(milestone: Sequence[int], learning_rates: Sequence[float]) -> list[float]:
     """learning_rates[i] up to step milestone[i]; the list ends at the last milestone.

@@ -18,6 +18,16 @@ from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import count, not_negative, positive
 
+__all__ = [
+    "ConstantSchedule",
+    "CosineSchedule",
+    "ExponentialSchedule",
+    "OneCycleSchedule",
+    "PiecewiseSchedule",
+    "PolynomialSchedule",
+    "Schedule",
+]
+
 ONE_CYCLE_RISE = 0.3
 """The share of a one-cycle run that is spent rising, unless a warm-up is given."""
 

@@ -17,6 +17,8 @@ from mstrain.nn.optimizers import Optimizer
 from mstrain.ops.arguments import count, positive
 from mstrain.ops.gradients import Gradient
 
+__all__ = ["TrainOneStepCell", "TrainOneStepWithLossScaleCell", "WithLossCell"]
+
 
 class WithLossCell(Cell):
     """loss_fn(backbone(data), label)"""

@@ -12,6 +12,20 @@ from mstrain.ops.arguments import choice
 from mstrain.ops.elementwise import unary
 from mstrain.ops.special import erfc
 
+__all__ = [
+    "elu",
+    "gelu",
+    "leaky_relu",
+    "log_softmax",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]
+
 Approximation: TypeAlias = Literal["none", "tanh"]
 
 relu = unary(primitives.relu)

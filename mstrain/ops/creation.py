@@ -11,6 +11,19 @@ from mstrain.core.shapes import axis_of
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError
 
+__all__ = [
+    "arange",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "one_hot",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
 Size: TypeAlias = int | Sequence[int]
 
 

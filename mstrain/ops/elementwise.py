@@ -15,6 +15,49 @@ from mstrain.core.tensor import Operand
 from mstrain.errors import UsageError
 from mstrain.ops.arguments import choice
 
+__all__ = [
+    "abs",
+    "add",
+    "addn",
+    "cast",
+    "ceil",
+    "clamp",
+    "cos",
+    "div",
+    "equal",
+    "exp",
+    "floor",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "masked_fill",
+    "maximum",
+    "minimum",
+    "mul",
+    "neg",
+    "not_equal",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "rsqrt",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "stop_gradient",
+    "sub",
+    "where",
+]
+
 Rounding: TypeAlias = Literal["floor", "trunc"]
 
 

@@ -19,6 +19,8 @@ from mstrain.runtime.cache import GraphCache
 from mstrain.runtime.context import starts_graph
 from mstrain.runtime.structure import as_arguments, as_results, map_tensors, static_key, tensors_in
 
+__all__ = ["GradOperation", "grad", "value_and_grad"]
+
 Weights: TypeAlias = Parameter | Iterable[Parameter] | None
 
 

@@ -6,6 +6,8 @@ from mstrain.core import Tensor, primitives
 from mstrain.core.dispatch import cast_for
 from mstrain.errors import ShapeError, UsageError
 
+__all__ = ["dense", "einsum", "matmul"]
+
 matmul = primitives.matmul
 
 

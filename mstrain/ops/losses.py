@@ -14,6 +14,14 @@ from mstrain.ops.activations import log_softmax, softplus
 from mstrain.ops.arguments import choice, fraction, positive
 from mstrain.ops.creation import as_indices, marks
 
+__all__ = [
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
+]
+
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 

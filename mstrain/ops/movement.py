@@ -14,6 +14,32 @@ from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import choice, count
 from mstrain.ops.creation import as_indices
 
+__all__ = [
+    "broadcast_to",
+    "cat",
+    "chunk",
+    "concat",
+    "embedding",
+    "expand_dims",
+    "flatten",
+    "flip",
+    "gather",
+    "gather_elements",
+    "narrow",
+    "pad",
+    "reshape",
+    "split",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "tile",
+    "transpose",
+    "tril",
+    "triu",
+    "unsqueeze",
+    "unstack",
+]
+
 Filling: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
 
 NUMPY_FILLINGS: dict[str, Literal["reflect", "edge", "wrap"]] = {

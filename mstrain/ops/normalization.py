@@ -15,6 +15,8 @@ from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import divisor
 
+__all__ = ["batch_norm", "group_norm", "layer_norm"]
+
 Rest = ParamSpec("Rest")
 
 

@@ -20,6 +20,28 @@ from mstrain.ops.arguments import require_axes
 from mstrain.runtime.observed import Observed
 from mstrain.runtime.parallel import call_sharded
 
+__all__ = [
+    "Add",
+    "AddN",
+    "BatchMatMul",
+    "Cast",
+    "Concat",
+    "Div",
+    "MatMul",
+    "Mul",
+    "ReLU",
+    "ReduceMean",
+    "ReduceSum",
+    "Reshape",
+    "Sigmoid",
+    "Softmax",
+    "SoftmaxCrossEntropyWithLogits",
+    "Square",
+    "Sub",
+    "Tanh",
+    "Transpose",
+]
+
 
 class Operator(Observed):
     compute: Callable[..., Any]

@@ -16,6 +16,8 @@ from mstrain.ops.arguments import counts
 from mstrain.ops.movement import concat, narrow
 from mstrain.ops.windows import Margin, Padding2d, Size2d, Window, require_spatial, windows
 
+__all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
+
 LARGEST_WINDOW = 1 << 24
 """Elements. float32 counts exactly up to here."""
 MOST_UNEVEN_CELLS = 128

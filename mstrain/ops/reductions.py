@@ -12,6 +12,24 @@ from mstrain.core.shapes import Axes, axis_of
 from mstrain.ops.arguments import positive
 from mstrain.ops.elementwise import isfinite
 
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "std",
+    "sum",
+    "var",
+    "vector_norm",
+]
+
 
 def sum(input: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return Tensor(input, dtype).sum(dim, keepdim)

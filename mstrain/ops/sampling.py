@@ -11,6 +11,8 @@ from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape
 from mstrain.ops.arguments import count, fraction
 
+__all__ = ["dropout", "rand", "randn"]
+
 
 def rand(*size: int | Sequence[int], dtype: Any = None) -> Tensor:
     """Uniform float32 values in [0, 1), then cast to `dtype`."""

@@ -10,6 +10,8 @@ from mstrain.core import Tensor, float64, primitives
 from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
 
+__all__ = ["erf", "erfc"]
+
 LARGEST_FITTED = 26.0  # erfc underflows float64 just beyond this
 PIVOT = 3.0
 

@@ -7,6 +7,8 @@ from mstrain.core.scope import scope
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
 
+__all__ = ["ApplyMomentum"]
+
 
 def apply_momentum(
     variable: Parameter,

@@ -14,6 +14,8 @@ from mstrain.core.shapes import Shape, Spec, broadcast_shapes
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+__all__ = ["Equation", "contract", "matmul"]
+
 
 class Equation(NamedTuple):
     """One label an axis. Each label stands in at least two of the three parts, once in each."""

@@ -20,6 +20,8 @@ from mstrain.core.shapes import Shape, Spec
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+__all__ = ["Geometry", "conv", "conv_input_grad", "conv_weight_grad"]
+
 Pair = tuple[int, int]
 
 

@@ -24,6 +24,46 @@ from mstrain.core.shapes import Shape, Spec, broadcast_shapes
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+__all__ = [
+    "Copy",
+    "Elementwise",
+    "absolute",
+    "add",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "cast",
+    "cos",
+    "div",
+    "equal",
+    "exp",
+    "floor",
+    "floor_div",
+    "identity",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "mod",
+    "mul",
+    "neg",
+    "not_equal",
+    "power",
+    "raised",
+    "relu",
+    "shift_right",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "stop_gradient",
+    "sub",
+    "sum_to",
+    "tanh",
+    "where",
+]
+
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {bool_}
 LARGEST_MULTIPLIED_POWER = 4

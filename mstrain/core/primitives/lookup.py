@@ -18,6 +18,8 @@ from mstrain.core.shapes import Shape, Spec, with_size
 from mstrain.core.tensor import Tensor
 from mstrain.errors import ShapeError
 
+__all__ = ["gather", "missing_value", "scatter_add"]
+
 INDEXED = "indexed"
 """The label of the axis that positions refer to."""
 

@@ -16,6 +16,20 @@ from mstrain.core.shapes import Shape, Spec, broadcast_shapes, inverse, with_siz
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+__all__ = [
+    "broadcast",
+    "concat",
+    "fold",
+    "full_like",
+    "iota",
+    "pad",
+    "reshape",
+    "strided_slice",
+    "transpose",
+    "unfold",
+    "window_count",
+]
+
 Ranges = tuple[range, ...]
 
 

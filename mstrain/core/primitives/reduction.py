@@ -16,6 +16,8 @@ from mstrain.core.shapes import Axes, Shape, Spec, axes_of
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+__all__ = ["Reduction", "reduce_max", "reduce_min", "reduce_sum"]
+
 
 class Reduction(Primitive):
     def __init__(self, name: str, combine: np.ufunc) -> None:

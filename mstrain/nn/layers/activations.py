@@ -8,6 +8,19 @@ from mstrain.core.registry import lookup
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import choice, flag
 
+__all__ = [
+    "ELU",
+    "GELU",
+    "LeakyReLU",
+    "LogSoftmax",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+]
+
 ActivationName: TypeAlias = Literal[
     "relu", "relu6", "leakyrelu", "elu", "gelu", "silu", "sigmoid", "tanh", "softmax", "logsoftmax"
 ]

@@ -13,6 +13,8 @@ from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count, divisor, fraction, require_axes
 from mstrain.ops.attention import attend, attention_weights
 
+__all__ = ["MultiheadAttention"]
+
 
 @register
 class MultiheadAttention(Cell):

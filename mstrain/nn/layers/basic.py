@@ -9,6 +9,8 @@ from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import fraction
 
+__all__ = ["Dropout", "Flatten", "Identity", "Unflatten"]
+
 
 @register
 class Identity(Cell):

@@ -6,6 +6,8 @@ from typing import Any, Self, overload
 
 from mstrain.nn.cell import Cell
 
+__all__ = ["CellList", "SequentialCell"]
+
 
 class CellList(Cell):
     """A list whose cells belong to the network. It has no computation of its own."""

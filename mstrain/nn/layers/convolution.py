@@ -11,6 +11,8 @@ from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count, counts, divisor
 from mstrain.ops.windows import Padding2d, PadMode, Size2d, windows
 
+__all__ = ["Conv1d", "Conv2d", "Conv2dTranspose"]
+
 
 class Convolution(Cell):
     """What the convolutional layers share."""

@@ -12,6 +12,8 @@ from mstrain.nn.layers.activations import ActivationName, get_activation
 from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count
 
+__all__ = ["Dense"]
+
 
 @register
 class Dense(Cell):

@@ -11,6 +11,8 @@ from mstrain.nn.initializers import Init, initializer
 from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count, require_axes
 
+__all__ = ["Embedding", "PositionEmbedding"]
+
 
 @register
 class Embedding(Cell):

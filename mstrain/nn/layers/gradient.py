@@ -6,6 +6,8 @@ from mstrain.core.dtypes import FLOATS
 from mstrain.errors import ShapeError
 from mstrain.nn.cell import Cell
 
+__all__ = ["InputGradient"]
+
 
 @register
 class InputGradient(Cell):

@@ -7,6 +7,8 @@ from mstrain.core import Tensor, register
 from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 
+__all__ = ["Add", "Concat", "Mul"]
+
 
 @register
 class Add(Cell):

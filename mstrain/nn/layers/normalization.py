@@ -11,6 +11,8 @@ from mstrain.nn.initializers import Init, initializer
 from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count, counts, divisor, fraction, positive
 
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm"]
+
 
 class BatchNorm(Cell):
     """Normalizes each channel: by the batch in training, by moving statistics in evaluation.

@@ -7,6 +7,8 @@ from mstrain.ops.arguments import counts
 from mstrain.ops.pooling import avg_pool, max_pool
 from mstrain.ops.windows import Padding2d, PadMode, Size2d, Window, windows
 
+__all__ = ["AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2d"]
+
 
 class Pool(Cell):
     """What the sliding pools share."""

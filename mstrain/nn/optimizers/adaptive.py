@@ -7,6 +7,8 @@ from mstrain.core.dtypes import float32, float64
 from mstrain.nn.optimizers.base import LearningRate, Optimizer, Params, Update, norm
 from mstrain.ops.arguments import below_one, fraction, positive
 
+__all__ = ["Adam", "AdamW", "AdamWeightDecay", "Lamb", "RMSProp"]
+
 
 def _track(mean: Parameter, value: Tensor, kept: float) -> Tensor:
     """Move a running mean towards `value`, and return it."""

@@ -17,6 +17,8 @@ from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import not_negative, positive
 from mstrain.runtime.observed import require
 
+__all__ = ["Optimizer", "Update"]
+
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 """Parameters, or groups: mappings with `params` and, optionally, `lr` and `weight_decay`."""
 LearningRate: TypeAlias = float | Sequence[float] | Tensor | Array | Cell

@@ -11,6 +11,8 @@ from mstrain.nn.optimizers.base import LearningRate, Optimizer, Params, Update, 
 from mstrain.nn.optimizers.momentum import Momentum
 from mstrain.ops.arguments import not_negative, positive
 
+__all__ = ["LARS"]
+
 INNER_SETTINGS = "learning_rate", "loss_scale", "weight_decay", "momentum"
 """Setting one of these on the wrapper sets it where it takes effect."""
 

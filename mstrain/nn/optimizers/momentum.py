@@ -8,6 +8,8 @@ from mstrain.nn.optimizers.base import LearningRate, Optimizer, Params, Update
 from mstrain.ops.arguments import fraction
 from mstrain.ops.updates import apply_momentum
 
+__all__ = ["SGD", "Momentum"]
+
 
 @register
 class Momentum(Optimizer):
