@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from mstrain.config.entry import Entry, Place, habit_advice
 from mstrain.config.forms import PATH_TEXT, Form, Schema, describe, form_of
+from mstrain.config.signatures import named_arguments
 from mstrain.config.spelling import NEARLY_THE_SAME, advice, nearest
 from mstrain.core import Tensor
 from mstrain.errors import UsageError
@@ -80,38 +81,13 @@ def keys_of(factory: Callable[..., Any]) -> Keys:
 @cache
 def _keys_of(factory: Callable[..., Any]) -> Keys:
     keys = {}
-    for parameter, annotation in _parameters(factory):
+    for parameter, annotation in named_arguments(factory):
         is_path = parameter.name == "path" or parameter.name.endswith("_path")
         if is_path and annotation in (Any, str, str | None):
             keys[parameter.name] = Key(PATH_TEXT, parameter.default)
         elif form := FORMS_BY_TYPE.get(annotation) or form_of(annotation):
             keys[parameter.name] = Key(form, parameter.default)
     return keys
-
-
-def _parameters(factory: Callable[..., Any]) -> Iterator[tuple[inspect.Parameter, Any]]:
-    """Each named argument with its annotation. `**kwargs` stands for the base class's."""
-    functions, skipped = [factory], 0
-    if isinstance(factory, type):
-        functions = [vars(cls)["__init__"] for cls in factory.__mro__ if "__init__" in vars(cls)]
-        skipped = 1
-    seen = {"auto_prefix"}
-    for function in filter(inspect.isfunction, functions):
-        try:  # a dataclass may inherit fields whose types only another module knows
-            annotated = factory if is_dataclass(factory) else function
-            annotations = get_type_hints(annotated, include_extras=True)
-        except NameError:  # a plugin imports some type for its type checker alone
-            annotations = {}
-        parameters = list(inspect.signature(function).parameters.values())[skipped:]
-        for parameter in parameters:
-            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            if by_name and parameter.name not in seen:
-                seen.add(parameter.name)
-                # Without this, `flag: no` would reach an unannotated flag as a word, which is true.
-                guessed = bool if isinstance(parameter.default, bool) else Any
-                yield parameter, annotations.get(parameter.name, guessed)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            return
 
 
 def read_keys(

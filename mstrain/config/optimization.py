@@ -7,11 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from annotated_types import Ge, Gt, MinLen
 
-from mstrain.config.components import Component, Factory
+from mstrain.config.components import Component
 from mstrain.config.entry import Entry
 from mstrain.config.forms import Form, choose, read_as, schema_of
-from mstrain.config.keys import Keys, keys_of, mapping_schema, read_settings
-from mstrain.nn import PiecewiseSchedule
+from mstrain.config.keys import keys_of, mapping_schema, read_settings
 
 Rate: TypeAlias = Annotated[float, Ge(0)]
 Scale: TypeAlias = Annotated[float, Gt(0)]
@@ -21,13 +20,6 @@ Scale: TypeAlias = Annotated[float, Gt(0)]
 class ScheduleSpec(Component):
     kind: ClassVar[str] = "schedule"
     supplied: ClassVar[frozenset[str]] = frozenset({"steps_per_epoch"})
-
-    @classmethod
-    def own_keys(cls, factory: Factory) -> Keys:
-        keys = dict(super().own_keys(factory))
-        if isinstance(factory, type) and issubclass(factory, PiecewiseSchedule):
-            keys.pop("max_lr", None)  # it gives its base class the first of `values`
-        return keys
 
 
 LearningRate: TypeAlias = float | list[float] | ScheduleSpec

@@ -176,6 +176,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes, composer: _Compos
         for pattern, cause in _LIKELY_CAUSES.items():
             if re.match(pattern, b"".join(lines[suspect : suspect + 1])):
                 return composer.place_at(suspect).error(cause)
+    for suspect, text in enumerate(lines[:line]):  # YAML reads on, and stumbles at the next key
+        if re.match(rb"[ -]*\w+:\xc2\xa0", text):
+            return composer.place_at(suspect).error(_NO_BREAK_SPACE)
     message = f"not valid YAML: {error.problem}"
     if "alias" in (error.context or ""):
         message += "; put quotes around text that starts with `*`"

@@ -105,6 +105,7 @@ def test_a_tilde_alone_is_null():
         (b"train:\n\tsteps: 1\n", "bad.yaml:2: this line is indented with a tab"),
         ("train:\n\xa0\xa0steps: 1\n".encode(), "bad.yaml:2: this line has a no-break space"),
         ("seed: 1\nmode:\xa0graph\namp: O2\n".encode(), "bad.yaml:2: .* no-break space"),
+        ("seed:\xa01\nmode: graph\n".encode(), "bad.yaml:1: .* no-break space"),
         (b"```yaml\nseed: 1\n```\n", "bad.yaml:1: this line is a Markdown fence"),
         ("seed: 1\n# café\n".encode("latin-1"), "bad.yaml:2: .* save the file as UTF-8"),
         (b"seed: 1\nmode: graph\nSeed: 2\n", "bad.yaml:3: `Seed` is already set at bad.yaml:1"),

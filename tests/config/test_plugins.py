@@ -167,6 +167,33 @@ def test_arguments_follow_their_annotations(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "super().__init__(out_channels=7, has_bias=False, **kwargs)",
+        "super().__init__(5, 7, has_bias=False, **kwargs)",
+        "mstrain.nn.Dense.__init__(self, 5, 7, has_bias=False, **kwargs)",
+        "kwargs.setdefault('has_bias', False); super().__init__(**kwargs | {'out_channels': 7})",
+        "kwargs.update(out_channels=7, has_bias=False); super().__init__(**kwargs)",
+    ],
+)
+def test_what_a_subclass_gives_its_base_is_neither_asked_for_nor_written_down(body):
+    write(
+        "mine.py",
+        f"""
+        import mstrain
+
+        @mstrain.register
+        class Seven(mstrain.nn.Dense):
+            def __init__(self, **kwargs):
+                {body}
+        """,
+    )
+    run = trained("plugins=mine.py", "network.1={type: Seven, weight_init: ones}")
+    again = experiment(config=run / "config.yaml").network.cells()[1]
+    assert [each.asnumpy().tolist() for each in again.get_parameters()] == [[[1] * 5] * 7]
+
+
+@pytest.mark.parametrize(
     ("source", "line", "error"),
     [
         ("\nx = 1\nx / 0", 2, "ZeroDivisionError"),
