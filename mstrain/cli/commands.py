@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from mstrain.cli.program import (
+    UserPath,
     main,
     print_json,
     speaks,
@@ -20,7 +21,7 @@ from mstrain.cli.program import (
 @takes_config
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=UserPath(file_okay=False),
     help="The run's folder. By default, a new one under runs/.",
 )
 @click.option(
@@ -49,13 +50,13 @@ def run(
 @takes_config
 def check(config: Path, overrides: tuple[str, ...]) -> None:
     """Validate a config and show its cells. Trains nothing."""
-    from mstrain.cli.memory import check_memory
-    from mstrain.cli.tables import show_cells
+    from mstrain.cli.checking import show_cells
     from mstrain.cli.terminal import console, literal
     from mstrain.config import load
     from mstrain.runtime.context import planning_only
     from mstrain.train.experiment import assembled
     from mstrain.train.inspection import summarize_cells
+    from mstrain.train.memory import check_memory
 
     with working(), planning_only(), assembled(load(config, overrides)) as experiment:
         cells = summarize_cells(experiment)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mstrain.cli.program import FAILED, main, print_json, speaks, takes_json, working
+from mstrain.cli.program import FAILED, UserPath, main, print_json, speaks, takes_json, working
 from mstrain.errors import UsageError
 
 if TYPE_CHECKING:
     from mstrain.parity.results import Results
     from mstrain.parity.sweep import Case
 
-_REPORT = click.Path(dir_okay=False, path_type=Path)
+_REPORT = UserPath(dir_okay=False)
 
 
 def _tolerance(_: Any, __: Any, value: float | None) -> float | None:
@@ -115,7 +115,7 @@ def _compare_packaged(cases: Sequence[Case], as_json: bool) -> bool:
 
 
 @main.command()
-@click.argument("sweep", required=False, type=click.Path(path_type=Path))
+@click.argument("sweep", required=False, type=UserPath())
 @click.option("--junit", type=_REPORT, help="Write JUnit XML to this file.")
 @click.option("--markdown", type=_REPORT, help="Write a Markdown summary to this file.")
 @click.option(

@@ -1,26 +1,15 @@
 """The commands that use a finished run."""
 
 from collections.abc import Callable
-from os.path import expanduser
 from pathlib import Path
-from typing import Any
 
 import click
 
-from mstrain.cli.program import main, print_json, takes_json, working
+from mstrain.cli.program import UserPath, main, print_json, takes_json, takes_overrides, working
 
-
-class _UserPath(click.Path):
-    """No shell expands the `~` of `--out=~/a.csv`."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return Path(expanduser(value))
-
-
-_PATH = _UserPath()
+_PATH = UserPath()
 
 _takes_run = click.argument("run", type=_PATH)
-_takes_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 _takes_trust = click.option(
     "--allow-plugins", is_flag=True, help="Run the plugins that the run's config names."
 )
@@ -40,7 +29,7 @@ def _say(line: str) -> None:
 
 @main.command("eval")
 @_takes_run
-@_takes_overrides
+@takes_overrides
 @click.option("--data", type=_PATH, help="Evaluate on all of this file or folder instead.")
 @_takes_trust
 @takes_json
@@ -62,7 +51,7 @@ def evaluate(
 @main.command()
 @_takes_run
 @click.argument("source", metavar="INPUT", type=_PATH)
-@_takes_overrides
+@takes_overrides
 @_writes("csv")
 @_takes_trust
 def predict(
@@ -79,7 +68,7 @@ def predict(
 
 @main.command()
 @_takes_run
-@_takes_overrides
+@takes_overrides
 @_writes("onnx")
 @_takes_trust
 def export(run: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool) -> None:

@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from io import TextIOWrapper
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -73,11 +75,18 @@ def speaks() -> bool:
     return joined().rank == 0
 
 
+class UserPath(click.Path):
+    """No shell expands the `~` of `--out=~/a.csv`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(Path(expanduser(value)), param, ctx)
+
+
 def takes_config(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(command)
-    return click.argument("config", type=click.Path(path_type=Path))(command)
+    return click.argument("config", type=UserPath())(takes_overrides(command))
 
 
+takes_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 takes_json = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object and nothing else."
 )
@@ -98,6 +107,8 @@ def main() -> None:
 
     KEY=VALUE changes a config's key by its dotted path, as in optimizer.momentum=0.8.
     """
+    if isinstance(sys.stdout, TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def print_json(value: Any) -> None:

@@ -50,7 +50,7 @@ def show_verdict(verdict: Verdict) -> None:
     sameness = "the same" if verdict.same_dtypes else "different"
     output.print(f"The two sides chose {sameness} dtypes.")
     for note in verdict.notes:
-        output.print(note)
+        output.print(literal(note))
     for problem in verdict.ranges.values():
         output.print(literal(_advice(verdict, problem), "yellow"), soft_wrap=True)
     output.print()
@@ -60,7 +60,7 @@ def show_verdict(verdict: Verdict) -> None:
         ending = f"{' and '.join(verdict.sides)} agree over {counted(verdict.steps, 'step')}."
         output.print(Text.assemble(("PASSED ", "bold green"), ending))
     else:
-        output.print(Text.assemble(("FAILED ", "bold red"), f"{verdict.reason}."))
+        output.print(Text.assemble(("FAILED ", "bold red"), literal(f"{verdict.reason}.")))
 
 
 def show_divergence(output: Console, verdict: Verdict, divergence: Divergence) -> None:

@@ -56,6 +56,8 @@ class Experiment:
     """A full training batch, after augmentation."""
     outputs: tuple[Spec, ...]
     """What the network gives for such a batch."""
+    activation_bytes: int
+    """What the forward pass computes for it, before any fusion."""
     objective: Objective
     step: nn.TrainOneStepCell
     """Takes a batch. Returns its loss or, with a loss scale, (loss, overflow, the next scale)."""
@@ -130,8 +132,8 @@ def assemble(
     notes = _initialize(objective, config.train) if initialize else []
     average = _freeze_and_average(objective, config)
     with config.network.blamed("the network"):
-        dtypes = probe(objective, batch).dtypes
-    in_float16 = float16 in dtypes or amp.uses_float16(objective)
+        forward = probe(objective, batch)
+    in_float16 = float16 in forward.dtypes or amp.uses_float16(objective)
 
     spec = resolve_optimizer(config.optimizer, steps, first_length or steps, in_float16)
     rate, scale = build_rate(spec.learning_rate, steps_per_epoch), spec.loss_scale or 1.0
@@ -144,6 +146,7 @@ def assemble(
         augmentations=augmentations,
         batch=batch,
         outputs=outputs,
+        activation_bytes=forward.bytes,
         objective=objective,
         step=step.set_train(),
         average=average,

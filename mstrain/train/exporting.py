@@ -16,8 +16,9 @@ from mstrain.core.tracing import trace_graph
 from mstrain.interchange.export import require_onnx, to_onnx
 from mstrain.interchange.output import replacing
 from mstrain.train.description import Description
-from mstrain.train.finished import FinishedRun, check_output, opened
+from mstrain.train.finished import FinishedRun, opened
 from mstrain.train.objective import REGRESSION_LOSSES
+from mstrain.train.overwriting import check_output
 
 
 class Port(NamedTuple):

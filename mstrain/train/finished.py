@@ -15,7 +15,6 @@ from mstrain.config import Config
 from mstrain.config.entry import Entry
 from mstrain.config.keys import read_settings
 from mstrain.config.merging import apply_override
-from mstrain.config.parsing import parse_file
 from mstrain.data import Dataset, Source, Split
 from mstrain.data.source import FileSource
 from mstrain.errors import UsageError
@@ -24,10 +23,9 @@ from mstrain.train.description import Description
 from mstrain.train.evaluation import evaluate
 from mstrain.train.experiment import configured, evaluation_batch_size
 from mstrain.train.objective import Objective, build_objective, wants_classes
-from mstrain.train.run_folder import CONFIG, CONTENTS, MODEL, RunFolder
+from mstrain.train.run_folder import MODEL, RunFolder, data_path
 
 _OF_THE_TRAINING_ONLY = ("extends", "device", "parallel")
-_RESULT_SUFFIXES = (".csv", ".onnx", ".html")
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +97,7 @@ class FinishedRun:
         return self.read(path, labelled=True)
 
     def stored_path(self, key: str) -> Path | None:
-        return _data_path(self.stored, key)
+        return data_path(self.stored, key)
 
     def _load(self, source: Source) -> Dataset:
         with self.config.data.blamed(key="path"):
@@ -109,7 +107,7 @@ class FinishedRun:
         samples = {"train": len(dataset.train), "eval": len(dataset.eval or ())}
         found = json.loads(json.dumps(dataset.fitted))
         kept = {key: self.data.fitted.get(key) for key in found}
-        return samples == self.folder.manifest().get("samples") and _alike(found, kept)
+        return samples == self.folder.manifest()["samples"] and _alike(found, kept)
 
     def _held_out(self, dataset: Dataset) -> Split:
         if dataset.eval is None:
@@ -144,23 +142,12 @@ def opened(
     data = folder.description()
     if not (path / MODEL).is_file():
         raise UsageError(f"{path} has no {MODEL}; finish the run with --resume")
-    stored = stored_config(folder)
+    stored = folder.config()
     config = _settings(stored, overrides, allow_plugins)
     with configured(config):
         objective = build_objective(config, data).objective
         restore_weights(objective, path / MODEL)
         yield FinishedRun(folder, config, stored, data, objective.set_train(False))
-
-
-def stored_config(folder: RunFolder) -> Entry:
-    """The run's config as text and numbers. Reading it runs nothing."""
-    try:
-        entry = parse_file(folder.path / CONFIG)
-    except OSError as error:
-        raise UsageError(f"cannot read {folder.path / CONFIG}: {error.strerror}") from None
-    if not isinstance(entry.value, dict):
-        raise entry.mismatch("a run's config")
-    return entry
 
 
 def _settings(stored: Entry, overrides: Sequence[str], allow_plugins: bool) -> Config:
@@ -201,28 +188,6 @@ def evaluate_run(
             _log.info("These metrics are from the end of the run, as %s", error)
             return {"eval": summary["eval"], "recorded": True}
         return {"eval": evaluate(run.objective, split, run.batch_size), "recorded": False}
-
-
-def check_output(out: Path, runs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
-    """Refuse to write over the runs' own files, their data, or what else a command reads."""
-    target = out.resolve()
-    for path in (run / name for run in runs for name in CONTENTS):
-        if target.is_relative_to(path.resolve()):
-            raise UsageError(f"--out would overwrite {path}; choose another file")
-    configs = [stored_config(RunFolder(run)) for run in runs]
-    data = (_data_path(config, key) for config in configs for key in ("path", "eval_path"))
-    for path in filter(None, [*data, *inputs]):
-        if not (out.exists() and path.exists()):
-            continue
-        # No source takes such a file from a folder, so there it is an earlier result.
-        is_part = target.is_relative_to(path.resolve()) and out.suffix not in _RESULT_SUFFIXES
-        if is_part or out.samefile(path):
-            raise UsageError(f"--out would overwrite data in {path}; choose another file")
-
-
-def _data_path(stored: Entry, key: str) -> Path | None:
-    entry = (stored.get("data") or stored).get(key)
-    return None if entry is None else entry.path()
 
 
 def _alike(first: Any, second: Any) -> bool:

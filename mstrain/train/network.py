@@ -11,7 +11,7 @@ from mstrain.config import cells
 from mstrain.config.cells import INPUT, CellSpec, LossSpec, Reference
 from mstrain.core.shapes import Spec
 from mstrain.errors import ShapeError, UsageError
-from mstrain.nn.budget import within_memory
+from mstrain.nn.budget import COPIES, only_measured, usable_memory, within_memory
 from mstrain.train.description import Description
 from mstrain.train.probing import probe, shapes_in_words
 from mstrain.train.sequential import References, Sequential, select
@@ -74,19 +74,18 @@ class _Builder:
         else:
             built = self._repeats(spec, layout, inputs, path)
         built.cell.source = str(spec.entry.place)
-        apply_strategy(built.cell, spec, f"cell `{path}` ({spec.type})" if path else spec.type)
+        apply_strategy(built.cell, spec, _subject(spec, path))
         if spec.to_float is not None:
             self.marks.append((built.cell, spec.to_float))
         return built
 
     def _single(self, spec: CellSpec, inputs: tuple[Spec, ...], path: str) -> Built:
-        subject = f"cell `{path}` ({spec.type})" if path else spec.type
         nested = {
             key: self.build(value, inputs, _joined(path, key))
             for key, value in spec.arguments.items()
             if isinstance(value, CellSpec)
         }
-        unfit = f"{subject} cannot take {shapes_in_words(inputs)}"
+        unfit = f"{_subject(spec, path)} cannot take {shapes_in_words(inputs)}"
         with spec.blamed(unfit):
             inferred = self._inferred(spec, inputs)
         if spec.factory is nn.Embedding and inputs[0] is self._characters:
@@ -147,10 +146,26 @@ class _Builder:
         names = [str(index) for index in range(layout.repeat or 0)]
         chain = [(Reference(name),) for name in [INPUT, *names]]
         sequential = Sequential(dict(zip(names, chain, strict=False)), chain[-1])
-        for name in names:
-            cell, inputs, resolved = self._list(spec, layout, inputs, _joined(path, name))
+        was_alike = False
+        for done, name in enumerate(names, 1):
+            cell, outputs, resolved = self._list(spec, layout, inputs, _joined(path, name))
             sequential.insert_child_to_cell(name, cell)
+            if outputs == inputs and not was_alike:  # and so will all the later ones be
+                was_alike = True
+                with spec.blamed(key="repeat"):
+                    _refuse_early(weight_bytes(cell) * (len(names) - done))
+            inputs = outputs
         return Built(sequential, inputs, resolved)
+
+
+def weight_bytes(cell: nn.Cell) -> int:
+    return sum(each.size * each.dtype.itemsize for each in cell.get_parameters())
+
+
+def _refuse_early(coming_bytes: int) -> None:
+    """Building thousands of repeats, only to find that they do not fit, would take seconds."""
+    if coming_bytes * COPIES > usable_memory():
+        only_measured(coming_bytes)
 
 
 def _with_fix(error: ShapeError, spec: CellSpec, inferred: dict[str, Any]) -> UsageError:
@@ -160,6 +175,10 @@ def _with_fix(error: ShapeError, spec: CellSpec, inferred: dict[str, Any]) -> Us
         if given != size and key not in ("num_classes", "out_channels"):
             return UsageError(f"`{key}` is {given}; set it to {size}, or leave it out")
     return error
+
+
+def _subject(spec: CellSpec, path: str) -> str:
+    return f"cell `{path}` ({spec.type})" if path else spec.type
 
 
 def _joined(path: str, name: str) -> str:

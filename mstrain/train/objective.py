@@ -87,9 +87,10 @@ class Criterion(nn.Cell):
             labels = ops.one_hot(labels, self.classes)
         if labels.shape != like.shape:
             # Broadcasting would hide the mistake, and train on something else.
-            raise ShapeError(
-                f"its labels have shape {labels.shape}; make the network's output the same"
-            )
+            fix = "make the network's output the same"
+            if like.ndim > 2 >= labels.ndim:
+                fix = "end the network with Flatten and then Dense"
+            raise ShapeError(f"its labels have shape {labels.shape}; {fix}")
         return labels.astype(like.dtype)
 
 

@@ -13,8 +13,9 @@ from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.errors import UsageError
 from mstrain.interchange.output import replacing
-from mstrain.train.finished import FinishedRun, check_output, opened
+from mstrain.train.finished import FinishedRun, opened
 from mstrain.train.meaning import Meaning, first_outputs
+from mstrain.train.overwriting import check_output
 
 # Where the list separator is a semicolon, a spreadsheet starts a cell after one too.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")

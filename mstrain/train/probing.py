@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mstrain.compiler.storage import VIEWS
 from mstrain.core import Tensor
 from mstrain.core.dtypes import DType
 from mstrain.core.parameter import journaled
@@ -20,6 +21,8 @@ class Probe(NamedTuple):
     outputs: tuple[Spec, ...]
     dtypes: frozenset[DType]
     """Those in which it is known to compute."""
+    bytes: int = 0
+    """Of all the values that it is known to compute, as if each were stored."""
 
 
 def probe(cell: Cell, inputs: Sequence[Spec]) -> Probe:
@@ -32,7 +35,9 @@ def probe(cell: Cell, inputs: Sequence[Spec]) -> Probe:
             raise
         return _probe_on_zeros(cell, inputs)
     outputs = tuple(Spec(node.shape, node.dtype) for node in graph.outputs)
-    return Probe(outputs, frozenset(node.dtype for node in graph.nodes if node.primitive))
+    computed = [node for node in graph.nodes if node.primitive]
+    size = sum(node.size * node.dtype.itemsize for node in computed if node.primitive not in VIEWS)
+    return Probe(outputs, frozenset(node.dtype for node in computed), size)
 
 
 def _probe_on_zeros(cell: Cell, inputs: Sequence[Spec]) -> Probe:

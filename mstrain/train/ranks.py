@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
+from os import PathLike
+from os.path import expanduser
 from typing import Any, TypeVar
 
-from mstrain.config import Config, validated
+from mstrain.config import Config, merged, validated
 from mstrain.config.components import Component
 from mstrain.config.entry import Entry
+from mstrain.config.parsing import MAX_BYTES
 from mstrain.distributed import World, is_rank, world
 from mstrain.distributed.launcher import MOST_RANKS
+from mstrain.errors import UsageError
 from mstrain.runtime import parallel
 
 Value = TypeVar("Value")
+
+
+def merged_on_ranks(
+    source: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
+) -> Entry:
+    """As `merged`, and joins the other ranks if it has `parallel`, so that a mistake shows once."""
+    try:
+        entry = merged(source, overrides)
+    except UsageError:
+        if is_rank() and _seems_parallel(source, overrides):
+            world()
+        raise
+    if entry.get("parallel"):
+        world()
+    return entry
+
+
+def _seems_parallel(source: object, overrides: Sequence[str]) -> bool:
+    """Of a config that cannot be read. To join processes that train alone would wait for ever."""
+    lines = list(overrides)
+    if isinstance(source, str | PathLike):
+        with suppress(OSError), open(expanduser(source), errors="replace") as file:
+            lines += file.read(MAX_BYTES).splitlines()
+    return any(re.match(r"(?i)parallel\s*[:.=]", line) for line in lines)
 
 
 def needs_launch(config: Config) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from math import isclose
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain.config import load
+from mstrain.config import load, validated
+from mstrain.config.merging import apply_override
 from mstrain.config.optimization import ScheduleSpec
 from mstrain.distributed import World
 from mstrain.errors import UsageError
@@ -51,7 +53,7 @@ def check_same_run(folder: RunFolder, experiment: Experiment, manifest: dict[str
         _check_config(folder, experiment)
     stored, found = folder.manifest(), json.loads(json.dumps(manifest))
     for part in "samples", "data":
-        before = stored.get(part, {})
+        before = stored[part]
         after = {key: found[part].get(key) for key in before}  # a later release may know more
         if changes := [each for each in _changes(before, after, part) if not each.is_rounding()]:
             raise UsageError(f"cannot resume {folder.path} on other data: {_listed(changes)}")
@@ -103,9 +105,15 @@ def notes(folder: RunFolder, experiment: Experiment, checkpoint: Checkpoint | No
 
 
 def _check_config(folder: RunFolder, experiment: Experiment) -> None:
-    # Both are read alike, so that a default which a later release adds is no difference.
-    earlier, now = load(folder.path / CONFIG), load(experiment.config.written())
-    changes = [each for each in _changes(earlier.written(), now.written()) if not each.is_allowed()]
+    stored, now = folder.config(), load(experiment.config.written())
+    # The folder may be anybody's, so the plugins that it names are compared and never run.
+    plugins = stored.get("plugins")
+    theirs = [item.plain() for item in plugins.items()] if plugins else []
+    changes = list(_changes(theirs, list(now.plugins), "plugins"))
+    if not changes:
+        # Both are read alike, so that a default which a later release adds is no difference.
+        earlier = replace(validated(apply_override(stored, "plugins=null")), plugins=now.plugins)
+        changes = [x for x in _changes(earlier.written(), now.written()) if not x.is_allowed()]
     if changes:
         raise UsageError(
             f"cannot resume {folder.path} with another config: {_listed(changes)}. Only more"

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
+from mstrain.config.entry import Entry
+from mstrain.config.parsing import parse_file
 from mstrain.errors import UsageError
+from mstrain.train import records
 from mstrain.train.description import Description
 
 FORMAT = 1
@@ -27,21 +32,33 @@ class RunFolder:
         """`run.json`, once it is known to be in a format that this release reads."""
         if not (self.path / MANIFEST).is_file():
             raise UsageError(f"{self.path} is not a run's folder: it has no {MANIFEST}")
-        manifest = self._read(MANIFEST)
+        manifest = self.read_json(MANIFEST)
         check_format(manifest.get("format"), self.path / MANIFEST)
-        return manifest
+        return self._checked(MANIFEST, manifest, records.Manifest)
 
     def description(self) -> Description:
         """What the network knew of its data. With the config, it builds the network again."""
         manifest = self.manifest()
         try:
             return Description.read(manifest["data"])
-        except (KeyError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             raise self._damaged(MANIFEST, f"its `data` cannot be read ({error})") from None
+
+    def config(self) -> Entry:
+        """`config.yaml` as text and numbers. Reading it runs nothing."""
+        try:
+            entry = parse_file(self.path / CONFIG)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path / CONFIG}: {error.strerror}") from None
+        if not isinstance(entry.value, dict):
+            raise entry.mismatch("a run's config")
+        return entry
 
     def summary(self) -> dict[str, Any] | None:
         """`summary.json`, which a run has once it is finished."""
-        return self._read(SUMMARY) if (self.path / SUMMARY).is_file() else None
+        if not (self.path / SUMMARY).is_file():
+            return None
+        return self._checked(SUMMARY, self.read_json(SUMMARY), records.Summary)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The rows of `metrics.jsonl`, but for a last one that is still being written."""
@@ -49,21 +66,35 @@ class RunFolder:
             for number, line in enumerate(file, 1):
                 try:
                     yield json.loads(line)
-                except ValueError:
+                except (RecursionError, ValueError):
                     if line.endswith(b"\n") and line.strip():
                         raise self._damaged(METRICS, f"line {number} is not JSON") from None
 
-    def _read(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         try:
             content = json.loads((self.path / name).read_bytes())
-        except ValueError as error:
+        except (RecursionError, ValueError) as error:
             raise self._damaged(name, str(error)) from None
         if not isinstance(content, dict):
             raise self._damaged(name, "it holds no JSON object")
         return content
 
+    def _checked(self, name: str, content: dict[str, Any], form: type[BaseModel]) -> dict[str, Any]:
+        try:
+            form.model_validate(content)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise self._damaged(name, f"its `{key}` is missing, or of the wrong kind") from None
+        return content
+
     def _damaged(self, name: str, cause: str) -> UsageError:
         return UsageError(f"{self.path / name} is damaged: {cause}")
+
+
+def data_path(config: Entry, key: str) -> Path | None:
+    """The `path` or `eval_path` of a run's config."""
+    entry = (config.get("data") or config).get(key)
+    return None if entry is None else entry.path()
 
 
 def check_format(version: object, path: Path) -> None:

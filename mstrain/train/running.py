@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from mstrain.config import Config, merged, validated
-from mstrain.distributed import World, is_rank, world
+from mstrain.config import Config, validated
+from mstrain.distributed import World, is_rank
 from mstrain.errors import UsageError
 from mstrain.runtime import context
 from mstrain.train import resuming
@@ -20,8 +21,9 @@ from mstrain.train.experiment import Experiment, assemble, configured, load_data
 from mstrain.train.inspection import check_step
 from mstrain.train.interrupts import deferred_interrupts
 from mstrain.train.loop import Loop
+from mstrain.train.memory import fitting_memory
 from mstrain.train.metrics_log import MetricsLog, NoLog
-from mstrain.train.ranks import divided, needs_launch, on_new_ranks, ranks_of
+from mstrain.train.ranks import divided, merged_on_ranks, needs_launch, on_new_ranks, ranks_of
 from mstrain.train.run_folder import FORMAT, MANIFEST, RunFolder
 from mstrain.train.run_writer import NoWriter, RunWriter, check_free, holding, new_folder
 from mstrain.train.state import Arrays
@@ -66,10 +68,8 @@ def run(
 
     A config with `parallel` starts its ranks, unless this process is one of them already.
     """
-    entry, watcher = merged(config, overrides), watcher or Watcher()
-    if entry.get("parallel"):
-        world()  # ranks that have joined show a mistake once
-    elif is_rank():
+    entry, watcher = merged_on_ranks(config, overrides), watcher or Watcher()
+    if is_rank() and not entry.get("parallel"):
         watcher.noted("The config has no `parallel`, so each process that was started trains alone")
     if resume and out is None:
         raise UsageError("to resume a run, name its folder with --out")
@@ -77,7 +77,7 @@ def run(
     if settings.train.tensorboard:
         require_tensorboard(settings.train.entry.place_of("tensorboard"))
     name = "run" if isinstance(config, Mapping) else Path(config).stem
-    destination = _Destination(None if out is None else Path(out).expanduser(), name, resume)
+    destination = _Destination(None if out is None else Path(expanduser(out)), name, resume)
     if needs_launch(settings):
         return _launch(settings, destination, watcher)
     return _Run(settings, watcher).into(destination)
@@ -136,7 +136,7 @@ class _Run:
     def _resume(self, folder: RunWriter) -> Summary:
         settings, decide, noted = self._settings, self._ranks.decide, self._watcher.noted
         first_length, is_saved = decide(
-            lambda: (folder.manifest().get("steps"), bool(checkpoint_paths(folder))), "reads a run"
+            lambda: (folder.manifest()["steps"], bool(checkpoint_paths(folder))), "reads a run"
         )
         experiment = assemble(settings, load_data(settings), first_length, initialize=not is_saved)
         manifest = _manifest(experiment)
@@ -155,13 +155,14 @@ class _Run:
     def _prepare(self, experiment: Experiment, tally: Tally) -> None:
         for note in experiment.notes:
             self._watcher.noted(note)
-        self._watcher.started(experiment)
-        if experiment.config.mode == "graph":
-            started = perf_counter()
-            epoch, start = divmod(tally.step, experiment.steps_per_epoch)
-            with divided(experiment.config):
-                experiment.step.compile(*next(experiment.own_batches(epoch + 1, start)))
-            tally.seconds += perf_counter() - started
+        with fitting_memory(experiment):
+            self._watcher.started(experiment)
+            if experiment.config.mode == "graph":
+                started = perf_counter()
+                epoch, start = divmod(tally.step, experiment.steps_per_epoch)
+                with divided(experiment.config):
+                    experiment.step.compile(*next(experiment.own_batches(epoch + 1, start)))
+                tally.seconds += perf_counter() - started
 
     def _train(
         self, experiment: Experiment, folder: RunWriter, tally: Tally, best: Arrays

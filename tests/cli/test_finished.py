@@ -306,6 +306,23 @@ def test_what_is_not_a_finished_run_is_named(classifier, tmp_path):
     assert "not finished" in report(run).text
 
 
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("run.json", '"classes": 3', '"classes": "3"'),
+        ("run.json", '"label_scale": null', '"label_scale": [1]'),
+        ("run.json", '"-1"', "-1"),
+        ("run.json", "{", "[" * 100_000),
+        ("summary.json", '"accuracy": ', '"accuracy": "high", "was": '),
+        ("summary.json", '"samples"', '"rows"'),
+    ],
+    ids=["classes", "scale", "name", "nesting", "metric", "missing"],
+)
+def test_a_value_of_the_wrong_kind_in_a_runs_file_is_named(orphan, name, before, after):
+    (orphan / name).write_text((orphan / name).read_text().replace(before, after, 1))
+    assert f"{name} is damaged" in cli("eval", orphan, status=2).stderr
+
+
 def test_export_names_the_missing_extra(classifier, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     (line,) = cli("export", classifier, "--out", tmp_path / "a.onnx", status=2).stderr.splitlines()

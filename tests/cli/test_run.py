@@ -97,3 +97,21 @@ def test_the_curve_of_a_falling_loss_runs_from_corner_to_corner():
     assert (tops[0], tops[-1]) == (0, 4)
     assert axis[0].split() == ["step", "1", "2,000"]
     assert draw_curve([(1, 0.5)], 1, 20, 5) == []
+
+
+def test_a_name_that_the_locale_cannot_show_is_spelt_out(tmp_path):
+    arguments = "check", saved(SMALL, tmp_path), "network.act.name=名"
+    process = start(*arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert "\\u540d" in output
+
+
+def test_a_tilde_that_no_shell_expands_is_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run(LINE, "--out=~/job").exit_code == 0
+    assert (tmp_path / "home/job/summary.json").exists()
+    assert run(LINE, "--out=~no such user").exit_code == 0
+    (tmp_path / "home/sweep.yaml").write_text("{configs: ../experiment.yaml, compare: cpu-vs-gpu}")
+    refused = CliRunner().invoke(main, ["parity", "~/sweep.yaml", "--junit=~/sweep.yaml"])
+    assert f"would overwrite {tmp_path / 'home/sweep.yaml'}" in refused.stderr

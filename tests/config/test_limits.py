@@ -98,6 +98,13 @@ def test_a_network_that_cannot_fit_is_refused(override):
     assert "Traceback" not in result.stderr
 
 
+def test_repeats_that_cannot_fit_are_refused_before_they_are_built(monkeypatch):
+    monkeypatch.setattr("mstrain.train.network.usable_memory", lambda: 1e9)
+    monkeypatch.setattr("mstrain.nn.budget.usable_memory", lambda: 1e9)
+    message = refusal(f"network={repeated(9000, '{type: Dense, out_channels: 200}')}")
+    assert "its weights reach 1.4 GB" in message  # all 9,000, where building stops at a third
+
+
 PATHS = [
     *("seed", "mode", "amp", "amp.dtype", "data", "data.input_shape", "data.batch_size"),
     *("network", "network.fc", "network.1", "network.1.type", "network.fc.out_channels"),

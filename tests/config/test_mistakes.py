@@ -1,5 +1,6 @@
 """A mistake exits with 2 before training, and names the file, the line and the fix."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,13 @@ def test_images_that_reach_the_loss_ask_for_flatten(loss):
     assert "with Flatten and then Dense" in refusal("data.input_shape=[2, 4, 4]", f"loss={loss}")
 
 
+@pytest.mark.parametrize("loss", ["MSELoss", "L1Loss", "BCEWithLogitsLoss"])
+@pytest.mark.parametrize("labels", ["{classes: 3}", "{classes: null, label_shape: [2]}"])
+def test_images_that_reach_a_loss_on_values_ask_for_flatten(loss, labels):
+    message = refusal("data.input_shape=[2, 4, 4]", f"data={labels}", f"loss={loss}")
+    assert "with Flatten and then Dense" in message
+
+
 @pytest.mark.parametrize(
     ("pool", "message"),
     [
@@ -134,14 +142,27 @@ def test_a_huge_pool_is_refused(pool, message):
 
 
 @pytest.mark.parametrize("mode", ["graph", "pynative"])
-def test_check_refuses_a_batch_whose_activations_do_not_fit(mode):
+@pytest.mark.parametrize("name", ["check", "run"])
+def test_a_batch_whose_activations_do_not_fit_is_refused(name, mode):
     wide = "{type: Conv2d, out_channels: 1000000, kernel_size: 1}"
     network = f"network=[{wide}, BatchNorm2d, ReLU, AdaptiveAvgPool2d, Flatten, Dense]"
-    result = command(
-        "check", "base.yaml", f"mode={mode}", "data.input_shape=[1, 999, 999]", network
-    )
+    result = command(name, "base.yaml", f"mode={mode}", "data.input_shape=[1, 999, 999]", network)
     assert result.exit_code == 2
     assert result.stderr.startswith("error: base.yaml:2: a step does not fit in memory")
+    assert not Path("runs").exists()
+
+
+def test_a_run_far_from_the_memory_limit_is_not_planned_twice(monkeypatch):
+    monkeypatch.setattr("mstrain.train.memory.explain_step", pytest.fail)
+    assert command("run", "base.yaml").exit_code == 0
+
+
+def test_a_run_that_only_just_fits_is_not_refused(monkeypatch):
+    peak = json.loads(command("explain", "base.yaml", "--json").stdout)["peak_bytes"]
+    monkeypatch.setattr("mstrain.train.memory.usable_memory", lambda: peak)
+    assert command("run", "base.yaml").exit_code == 0
+    monkeypatch.setattr("mstrain.train.memory.usable_memory", lambda: peak - 1)
+    assert command("run", "base.yaml").exit_code == 2
 
 
 def test_a_wrong_item_of_a_long_list_names_its_own_line():

@@ -108,6 +108,19 @@ def test_ranks_of_mpiexec_are_joined_and_one_speaks(train, tmp_path):
     assert result.stderr.count("`device_num` is 3, but 2 ranks were started") == 1
 
 
+def test_ranks_show_a_syntax_error_once_and_a_lone_process_waits_for_nobody():
+    mpiexec = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)
+    Path("broken.yaml").write_text("parallel: {device_num: 2}\nnetwork: [")
+    Path("lone.yaml").write_text("network: [")
+    for ranks in (
+        ["-n", "2", *command("run", "broken.yaml")],
+        [*command("run", "lone.yaml"), ":", sys.executable, "-c", "pass"],
+    ):
+        result = subprocess.run([mpiexec, *ranks], capture_output=True, text=True, timeout=60)
+        assert result.returncode != 0
+        assert result.stderr.count("not valid YAML") == 1
+
+
 def test_a_signal_saves_a_checkpoint(tmp_path):
     overrides = "data.deed=SIGTERM", "train.epochs=1000000"
     process = start("run", saved(PLAIN, tmp_path), *overrides, "--out", "run", "--json")

@@ -161,6 +161,17 @@ def test_a_changed_config_is_named(finished, override, message):
     assert contents(finished) == before
 
 
+@pytest.mark.parametrize("line", ["plugins: [theirs.py]", "plugins: theirs", "extends: more.yaml"])
+def test_resuming_runs_no_plugin_that_only_the_folder_names(finished, line):
+    (finished / "theirs.py").write_text("open(__file__ + '.ran', 'w').close()")
+    (finished / "more.yaml").write_text("plugins: [theirs.py]")
+    with (finished / "config.yaml").open("a") as config:
+        print(line, file=config)
+    with pytest.raises(UsageError, match=f"another config: `{line.partition(':')[0]}"):
+        mstrain.run(EVERYTHING, out=finished, resume=True)
+    assert not (finished / "theirs.py.ran").exists()
+
+
 def test_changed_data_is_named(train, monkeypatch):
     out = folder_of(train(LINE))
     monkeypatch.setenv("LINE_SAMPLES", "22")

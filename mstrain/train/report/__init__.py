@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mstrain.interchange.output import replacing
-from mstrain.train.finished import check_output
+from mstrain.train.overwriting import check_output
 from mstrain.train.report.page import render
 from mstrain.train.report.runs import read_runs
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 from mstrain.config.entry import Entry
 from mstrain.config.merging import item_names
+from mstrain.errors import UsageError
 from mstrain.train.confusion import Confusion
-from mstrain.train.finished import stored_config
 from mstrain.train.run_folder import CONFUSION, METRICS, RunFolder
 
 Points: TypeAlias = list[tuple[float, float]]
@@ -57,7 +57,7 @@ def _read(folder: RunFolder, name: str) -> ReportedRun:
     return ReportedRun(
         name=name,
         summary=summary,
-        settings=dict(_flattened(stored_config(folder), "")),
+        settings=dict(_flattened(folder.config(), "")),
         curves=_curves(folder),
         class_names=tuple(map(str, data.class_names or ())),
         confusion=_confusion(folder) if has_classes else None,
@@ -76,11 +76,11 @@ def _curves(folder: RunFolder) -> dict[str, Points]:
 
 
 def _confusion(folder: RunFolder) -> Confusion | str:
-    try:
-        return Confusion.read(json.loads((folder.path / CONFUSION).read_bytes()))
-    except FileNotFoundError:
+    if not (folder.path / CONFUSION).is_file():
         return f"the folder has no {CONFUSION}"
-    except (LookupError, OverflowError, TypeError, ValueError):
+    try:
+        return Confusion.read(folder.read_json(CONFUSION))
+    except (LookupError, OverflowError, TypeError, UsageError, ValueError):
         return f"{CONFUSION} is damaged"
 
 

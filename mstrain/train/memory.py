@@ -1,0 +1,52 @@
+"""Whether a training step fits in this machine's memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.filesize import decimal
+
+from mstrain.config import Config
+from mstrain.errors import TraceError, UsageError
+from mstrain.nn.budget import usable_memory
+from mstrain.train.experiment import Experiment
+from mstrain.train.inspection import explain_step
+from mstrain.train.network import weight_bytes
+
+ACTIVATION_COPIES, WEIGHT_COPIES = 2, 16
+"""Generous allowances for gradients, an optimizer's slots and Winograd's transforms."""
+
+
+def check_memory(experiment: Experiment) -> None:
+    """Go by the compiled step, which takes less than pynative mode does."""
+    config = experiment.config
+    if config.device != "cpu" or config.parallel is not None:
+        return  # a GPU or other ranks need not be here, so their memory is unknown
+    try:
+        peak = explain_step(experiment, source=False, profile=False).compiled.peak_bytes
+    except TraceError:
+        return  # only pynative mode can run this network
+    if peak > (memory := int(usable_memory())):
+        raise _too_large(
+            config, f"it needs {decimal(peak)} of the {decimal(memory)} that there are"
+        )
+
+
+@contextmanager
+def fitting_memory(experiment: Experiment) -> Iterator[None]:
+    """A block that compiles the step, and refuses one that is too large.
+
+    Planning a deep network takes seconds, so only a step that may be near the limit is measured.
+    """
+    weights = weight_bytes(experiment.objective)
+    if ACTIVATION_COPIES * experiment.activation_bytes + WEIGHT_COPIES * weights > usable_memory():
+        check_memory(experiment)
+    try:
+        yield
+    except MemoryError:
+        raise _too_large(experiment.config, "it needs more than is free") from None
+
+
+def _too_large(config: Config, need: str) -> UsageError:
+    return config.data.entry.place_of("batch_size").error(
+        f"a step does not fit in memory: {need}; lower `batch_size`, or make the network smaller"
+    )
