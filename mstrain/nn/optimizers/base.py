@@ -59,6 +59,8 @@ class Optimizer(Cell):
     registry_kind = "optimizer"
 
     parameters: ParameterTuple
+    _rate_names: tuple[str, ...] = ()
+    """For each parameter, the attribute that holds its learning rate."""
 
     def __init__(
         self,
@@ -68,15 +70,15 @@ class Optimizer(Cell):
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.weight_decay = not_negative("weight_decay", weight_decay)
-        self.loss_scale = positive("loss_scale", loss_scale)
-        self.global_step = Parameter(np.int32(0), "global_step", requires_grad=False)
-        self.learning_rate = _stored_rate(learning_rate, "learning_rate")
         if not isinstance(parameters, Iterable):
             raise UsageError(
                 f"an optimizer takes parameters, not a {type(parameters).__name__};"
                 " pass network.trainable_params()"
             )
+        self.weight_decay = not_negative("weight_decay", weight_decay)
+        self.loss_scale = positive("loss_scale", loss_scale)
+        self.global_step = Parameter(np.int32(0), "global_step", requires_grad=False)
+        self.learning_rate = _stored_rate(learning_rate, "learning_rate")
         settings = []
         for number, group in enumerate(as_groups(list(parameters))):
             rate_name = f"learning_rate_group_{number}" if "lr" in group else "learning_rate"
@@ -91,7 +93,12 @@ class Optimizer(Cell):
         self._adopt(_distinct_floats(ParameterTuple(weights)))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "learning_rate" and scope.trace is None and not isinstance(value, Parameter):
+        is_rate = name == "learning_rate" or name in self._rate_names
+        if is_rate and scope.trace is None and not isinstance(value, Parameter):
+            if self._rate_names and name not in self._rate_names:
+                raise UsageError(
+                    f"every group has its own rate; set {self._rate_names[0]} and the like instead"
+                )
             value, held = _stored_rate(value, name), getattr(self, name, None)
             if isinstance(value, Parameter) and value.shape == getattr(held, "shape", None):
                 value = Tensor(value)  # goes into the parameter, so nothing is compiled again

@@ -14,7 +14,7 @@ from mstrain.ops.arguments import not_negative, positive
 __all__ = ["LARS"]
 
 INNER_SETTINGS = "learning_rate", "loss_scale", "weight_decay", "momentum"
-"""Setting one of these on the wrapper sets it where it takes effect."""
+"""Setting one of these, or a group's rate, on the wrapper sets it where it takes effect."""
 
 
 def _is_adapted(parameter: Parameter) -> bool:
@@ -50,8 +50,9 @@ class LARS(Optimizer):
         self._adapted = tuple(bool(lars_filter(each)) for each in self.parameters)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in INNER_SETTINGS:
-            setattr(self.optimizer, name, value)
+        if name.startswith(INNER_SETTINGS):
+            if value is not getattr(self.optimizer, name, None):
+                setattr(self.optimizer, name, value)
             value = getattr(self.optimizer, name)
         super().__setattr__(name, value)
 

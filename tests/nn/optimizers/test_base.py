@@ -149,3 +149,14 @@ def test_an_optimizer_must_have_the_networks_parameters(mode):
         nn.SGD(net)
     with pytest.raises(UsageError, match="depends on none of the optimizer's parameters"):
         nn.TrainOneStepCell(net, nn.SGD(other.trainable_params()))(ops.ones((1, 1)))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_rate_that_no_parameter_uses_cannot_be_set(wrapped, mode, weight):
+    optimizer = nn.SGD([{"params": [weight], "lr": 1.0}], RATES["schedule"](9.0))
+    optimizer = nn.LARS(optimizer, lars_filter=lambda _: False) if wrapped else optimizer
+    with pytest.raises(UsageError, match="set learning_rate_group_0"):
+        optimizer.learning_rate = 2.0
+    optimizer.learning_rate_group_0 = RATES["list"](4.0)
+    optimizer(ONE)
+    assert weight.item() == -4
