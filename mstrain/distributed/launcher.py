@@ -31,6 +31,8 @@ FAILED = 1
 STOPPING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 LOCAL_ONLY = {"UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo"}
 """By default both libraries listen on every network interface."""
+ON_SHARED_CORES = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+"""Otherwise waiting ranks spin, which starves those that share their cores."""
 
 
 class Outcome(NamedTuple):
@@ -100,8 +102,7 @@ class _Launch:
 
     def _start(self, command: Sequence[str], rank: int, ranks: int) -> subprocess.Popen[bytes]:
         share = share_of_cores(rank, ranks)
-        # Waiting ranks spin, which starves those that share their cores.
-        crowded = {} if share.cores else {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+        crowded = {} if share.cores else ON_SHARED_CORES
         with self._server.connect() as connection:
             identity = {"PMI_FD": connection.fileno(), "PMI_RANK": rank, "PMI_SIZE": ranks}
             environment = crowded | dict(os.environ) | LOCAL_ONLY | share.environment

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from time import perf_counter
 
 from mstrain.backends.cpu.machine import thread_count
+from mstrain.distributed.launcher import ON_SHARED_CORES
 from mstrain.errors import MstrainError, UsageError
 from mstrain.parity.comparison import compare
 from mstrain.parity.kinds import KINDS, CannotCompareError, load_for
@@ -93,6 +94,7 @@ class _Worker:
 
 def _serve(connection: Connection) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for results
+    os.environ.update(ON_SHARED_CORES | dict(os.environ))  # a case's ranks run beside other cases
     with suppress(EOFError, OSError):
         while True:
             answer = _run(connection.recv())
