@@ -56,10 +56,11 @@ def read_npz(path: Path, required: str, optional: Collection[str]) -> dict[str, 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Array:
     origin = f"{member.filename} in {path}"
+    size = path.stat().st_size
     usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-    if not usual or member.file_size > MAX_INFLATION * path.stat().st_size:
+    if not usual or member.file_size > MAX_INFLATION * size:
         raise UsageError(f"{origin} is not packed as NumPy packs it; write the file again")
-    with archive.open(member) as file, Spool((), uint8) as spool:
+    with archive.open(member) as file, Spool((), uint8, min(member.file_size, size)) as spool:
         header = _header(file, member.file_size, origin)
         file.seek(0)
         file.read(header.length)

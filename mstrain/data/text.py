@@ -46,7 +46,7 @@ class Text(FileSource):
         seen = np.zeros(sys.maxunicode + 1, bool)
         for path in filter(None, (self.path, self.eval_path)):
             for _, _, codes in self._pieces(path):
-                seen[codes] = True
+                seen[codes.astype(np.intp)] = True  # NumPy's quick index type
         vocabulary = "".join(map(chr, np.flatnonzero(seen)))
         tokens = self._tokens(self.path, vocabulary)
         end = len(tokens) - held_count(len(tokens), self.eval_fraction)
@@ -83,7 +83,7 @@ class Text(FileSource):
         token_of[[ord(each) for each in vocabulary]] = np.arange(len(vocabulary))
         with Spool((), int32) as spool:
             for file, line, codes in self._pieces(path):
-                tokens = token_of[codes]
+                tokens = token_of.take(codes)
                 if tokens[first := tokens.argmin()] < 0:
                     line += int(np.count_nonzero(codes[:first] == ord("\n")))
                     raise UsageError(

@@ -185,7 +185,7 @@ def _records(
     line = skipped + 1
     try:
         for cells in reader:
-            if any(cell.strip(PADDING) for cell in cells):
+            if "".join(cells).strip(PADDING):
                 yield Record(line, skipped + reader.line_num, cells)
             line = skipped + reader.line_num + 1
     except csv.Error:
