@@ -207,6 +207,7 @@ OPTIMIZERS = {
     "SGD": partial(optim.SGD, fused=True),
     "Adam": partial(optim.Adam, fused=True),
     "AdamW": partial(optim.AdamW, fused=True),
+    # The next two do the same work as ours, but differ in bias correction and starting values.
     "AdamWeightDecay": partial(optim.AdamW, fused=True),
     "RMSProp": partial(optim.RMSprop, alpha=0.9, foreach=True),
     "LARS": LARS,
