@@ -14,7 +14,8 @@ An instruction's operands are earlier instructions, named by their place in the 
 | load | [shift] | Access | the element at the access's position plus the shift |
 | store, accumulate | value, [shift] | Access | none; sets that element, or adds to it |
 | reduce_sum, _max, _min | value | | the value combined over all reduced axes |
-| product | two operands | Depths | the sum over the depths of the operands' products |
+| pair | low, high | | two bfloat16 in one word |
+| product | two operands | Depths | the sum over the depths of the operands' products, or pairs' |
 | operand | | Access | none; where a product's factor or a call's input starts |
 | call | operands | Access | none; a library computes the kernel's last node into the access |
 

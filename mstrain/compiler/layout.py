@@ -58,7 +58,7 @@ def _layout(node: Node, inputs: list[Layout]) -> Layout:
     rank, primitive = len(node.shape), node.primitive
     if primitive is p.iota or (primitive is None and node.size == 1):
         return Layout(row_major(rank), 0)
-    if primitive in (None, p.contract, p.gather, p.scatter_add, transform):
+    if primitive in (None, p.gather, p.scatter_add, transform) or isinstance(primitive, p.Contract):
         return Layout(row_major(rank), node.size)
     order, weight = inputs[0]
     if primitive is p.transpose:

@@ -74,7 +74,7 @@ class Lowering:
             home = self._surround(host, self.homes[host])
         if node in self._calls:
             self._call(node, home)
-        elif node.primitive is p.contract:
+        elif isinstance(node.primitive, p.Contract):
             self._product(node, home)
         elif node.primitive is transform:
             self._transform(node, home, **node.params)

@@ -19,7 +19,7 @@ from mstrain.core.shapes import Order, dense_strides
 
 VIEWS = frozenset({p.reshape, p.transpose, p.broadcast, p.strided_slice, p.unfold})
 ALWAYS_STORED = frozenset(
-    {p.contract, p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min, transform}
+    {p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min, transform}
 )
 
 READ_ONCE = frozenset({p.pad, p.concat, p.fold, transform})
@@ -56,7 +56,7 @@ def stored_nodes(graph: Graph, chosen: Orders) -> set[Node]:
             cheap = expression.cost <= RECOMPUTED_COST and reads <= RECOMPUTED_READS * own
             if not (
                 node.primitive in ALWAYS_STORED
-                or node in calls
+                or _needs_memory(node, calls)
                 or max(expression.cost, expression.depth) > LARGEST_INLINED
                 or (readers[node] > 1 and not cheap)
                 or (node in repeated and (expression.reads or not cheap))
@@ -117,10 +117,14 @@ def _usage(graph: Graph, calls: Collection[Node]) -> tuple[Counter[Node], set[No
         for operand in set(node.inputs):
             readers[operand] += readers[node] if is_view else 1
             grows = node.size > operand.size and node.primitive not in READ_ONCE
-            needs_memory = node.primitive is p.contract or node in calls
-            if grows or needs_memory or (is_view and node in repeated):
+            if grows or _needs_memory(node, calls) or (is_view and node in repeated):
                 repeated.add(operand)
     return readers, repeated
+
+
+def _needs_memory(node: Node, calls: Collection[Node]) -> bool:
+    """Whether both its inputs and its result must lie in memory."""
+    return isinstance(node.primitive, p.Contract) or node in calls
 
 
 def _widens(node: Node) -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from mstrain.backends.cpu import winograd
+from mstrain.backends.cpu import pairs, winograd
 from mstrain.backends.cpu.machine import Machine
 from mstrain.backends.cpu.moments import sum_of_deviations
 from mstrain.compiler.rewriting import Rule
@@ -31,7 +31,7 @@ def decomposed(primitive: Primitive, machine: Machine) -> Rule | None:
     if primitive in passes:
         return partial(_widened, primitive, partial(passes[primitive], machine))
     if primitive is p.contract:
-        return partial(_widened, primitive, contract)
+        return partial(_product, machine)
     return sum_of_deviations if primitive is p.reduce_sum else None
 
 
@@ -40,6 +40,12 @@ def _widened(primitive: Primitive, rule: Rule, *inputs: Tensor, **params: Any) -
     if inputs[0].dtype not in HALVES:
         return rule(*inputs, **params)
     return primitive(*(x.astype(float32) for x in inputs), **params).astype(inputs[0].dtype)
+
+
+def _product(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
+    if (paired := pairs.contract(machine, left, right, equation=equation)) is not None:
+        return paired
+    return _widened(p.contract, contract, left, right, equation=equation)
 
 
 def conv(machine: Machine, x: Tensor, weight: Tensor, *, geometry: Geometry) -> Tensor:
@@ -90,8 +96,7 @@ def contract(left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
     labels = Equation.parse(equation)
     sizes = labels.sizes(left.shape, right.shape)
     counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
-    innermost = next((label for label in labels.result[::-1] if sizes[label] > 1), "")
-    if left.dtype not in FLOATS or 1 in counts or innermost in labels.batch:
+    if left.dtype not in FLOATS or 1 in counts or labels.innermost(sizes) in labels.batch:
         return _multiply_and_sum(left, right, labels, sizes)
     return None
 

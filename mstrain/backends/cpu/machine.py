@@ -48,6 +48,11 @@ class Machine:
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 
+    @cached_property
+    def multiplies_pairs(self) -> bool:
+        """Of bfloat16, twice as fast as float32. Intel's cores have the instruction, but slower."""
+        return self.has("avx512bf16") and self.cpu.startswith("znver")
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

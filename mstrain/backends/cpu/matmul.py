@@ -102,7 +102,8 @@ class TiledProduct:
         return [access.strides[axis] for axis in self.product.row_axes]
 
     def _corner(self, access: Access, block: Block) -> Pointer:
-        return self.arguments[int(access.buffer)] + dot(block.origin, access.strides, access.offset)
+        start = self.arguments[int(access.buffer)].of(self.product.dtype)
+        return start + dot(block.origin, access.strides, access.offset)
 
     def _depth_blocks(
         self, depths: Sequence[Depth], sizes: Sequence[int]
@@ -198,6 +199,7 @@ class TiledProduct:
         """The innermost loops: each step adds one column of the rows times one row of the panel."""
         *outer, inner = axes
         lanes, vectors = self.tile.lanes, self.tile.vectors
+        multiply_add = Value.multiply_add_pairs if self.product.is_paired else Value.multiply_add
         unrolled = ceil_div(inner.extent, ceil_div(inner.extent, UNROLLED_STEPS + 1))
         unrolled = unrolled if inner.extent % unrolled == 0 else UNROLLED_STEPS
         with self._loops(outer) as steps:
@@ -217,7 +219,7 @@ class TiledProduct:
                     for row, factor in enumerate(factors):
                         left = factor[step * inner.left].spread(lanes)
                         for n, vector in enumerate(right, row * vectors):
-                            sums[n] = left.multiply_add(vector, sums[n])
+                            sums[n] = multiply_add(left, vector, sums[n])
                 for total, value in zip(totals, sums, strict=True):
                     total.value = value
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from mstrain.backends.cpu import elementary
 from mstrain.backends.cpu.values import Value
 from mstrain.compiler.kernel import COMBINING
+from mstrain.core.dtypes import uint32
 
 
 def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -66,5 +67,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "shift_right": _shift_right,
     "where": Value.choose,
+    "pair": lambda low, high: low.bits_as(uint32) >> 16 | high.bits_as(uint32),
 }
 COMBINERS = {reduction: OPERATIONS[op] for reduction, op in COMBINING.items()}

@@ -96,6 +96,8 @@ class Product:
     destination: Destination | None
     others: tuple[Access, ...]
     """What the rest of the kernel reads or writes at every point."""
+    is_paired: bool
+    """Whether each element of a factor is two bfloat16."""
     machine: Machine
 
     @staticmethod
@@ -109,8 +111,8 @@ class Product:
         depths = tuple(sorted(depths, key=lambda depth: -abs(depth.left)))
         accesses = (each.attribute for each in kernel.instructions({"load", "store"}))
         others = tuple(dict.fromkeys(access for access in accesses if all(access.strides)))
-        destination = Destination.of(kernel)
-        return Product(kernel.extents, dtype, left, right, depths, destination, others, machine)
+        kept, is_paired = Destination.of(kernel), kernel.body[factors[0]].dtype != dtype
+        return Product(kernel.extents, dtype, left, right, depths, kept, others, is_paired, machine)
 
     @cached_property
     def row_axes(self) -> list[int]:

@@ -24,6 +24,12 @@ class _BFloatType(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloatType)
+
+    def __hash__(self) -> int:
+        return hash(_BFloatType)
+
 
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
@@ -173,6 +179,13 @@ class Value:
     def multiply_add(self, factor: Number, addend: Number) -> Value:
         """self * factor + addend, in one rounding where the machine can."""
         return self.intrinsic("fmuladd", factor, addend)
+
+    def multiply_add_pairs(self, factor: Value, addend: Value) -> Value:
+        """As `multiply_add`, where each lane of both factors holds two bfloat16. For AVX-512."""
+        halves = ir.VectorType(_BFloatType(), 2 * self.lanes)
+        raws = [addend.raw, *(self.llvm.bitcast(each.raw, halves) for each in (self, factor))]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return addend.like(call_named(self.llvm, name, addend.raw.type, raws))
 
     def intrinsic(self, name: str, *others: Number) -> Value:
         operands = self.beside(*others)

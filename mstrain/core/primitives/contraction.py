@@ -14,7 +14,7 @@ from mstrain.core.shapes import Shape, Spec, broadcast_shapes
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
-__all__ = ["Equation", "contract", "matmul"]
+__all__ = ["Contract", "Equation", "contract", "matmul"]
 
 
 class Equation(NamedTuple):
@@ -61,6 +61,10 @@ class Equation(NamedTuple):
                     f"shapes {left} and {right} cannot be multiplied: {sizes[label]} is not {size}"
                 )
         return sizes
+
+    def innermost(self, sizes: dict[str, int]) -> str:
+        """The result's last label that stands for more than one element, or else nothing."""
+        return next((label for label in self.result[::-1] if sizes[label] > 1), "")
 
     def __str__(self) -> str:
         return f"{self.left},{self.right}->{self.result}"

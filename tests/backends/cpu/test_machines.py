@@ -26,6 +26,7 @@ SSE = Machine(X86, "x86-64", "+sse2")
 AVX = Machine(X86, "sandybridge", "+avx")
 AVX2 = Machine(X86, "haswell", "+avx,+avx2,+fma,+f16c")
 AVX512 = Machine(X86, "skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f", 1 << 20)
+ZEN4 = Machine(X86, "znver4", f"{AVX512.features},+avx512bf16", 1 << 20)
 NEON = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 1 << 20)
 
 ARRAYS = normal(8, 24, 16, 16), normal(40, 24, 3, 3) / 15, normal(21, 40)
@@ -108,3 +109,24 @@ def test_large_work_is_split_for_many_cores():
         tasks = kernel.extents[0] if kernel.chain else tasks
         work, waiting = work + own, waiting + own / tasks * -(-tasks // 64)
     assert work / waiting > 40
+
+
+@pytest.mark.parametrize("machine", [None, AVX512, ZEN4], ids=["host", "skylake", "zen4"])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("mk,kn->mn", [(33, 77), (77, 45)]),
+        ("mk,nk->mn", [(70, 96), (130, 96)]),
+        ("abm,abn->mn", [(3, 50, 40), (3, 50, 35)]),
+        ("bqhf,bkhf->bhqk", [(2, 40, 3, 34), (2, 37, 3, 34)]),
+    ],
+)
+def test_bfloat16_is_multiplied_in_pairs_where_that_is_faster(machine, equation, shapes):
+    arrays = [normal(*shape).astype(bfloat16) for shape in shapes]
+    function = partial(ops.einsum, equation)
+    if machine is None:
+        assert_matches_reference(function, *arrays)
+        return
+    (kernel,) = (each for each in kernels_for(machine, function, arrays) if each.product)
+    assembly = jit.assembly(machine, partial(emit_kernel, kernel, machine))
+    assert ("vdpbf16ps" in assembly) == (machine is ZEN4)

@@ -1,0 +1,79 @@
+"""Products of bfloat16 on processors that multiply two pairs of them in each 32-bit lane.
+
+Both factors are first packed two to a word along a summed axis. The tiled product then moves
+words as if they were float32, over half the depth.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from mstrain.backends.cpu.machine import Machine
+from mstrain.core import primitives as p
+from mstrain.core.dispatch import Primitive
+from mstrain.core.dtypes import Array, bfloat16, float32, uint32
+from mstrain.core.primitives import Equation
+from mstrain.core.shapes import Spec, with_size
+from mstrain.core.tensor import Tensor
+
+FEWEST_USES = 32
+"""Of each element of a factor, and terms of each sum. With fewer, packing does not pay."""
+
+
+class Pair(Primitive):
+    """The first value in the low half of a word, and the second in the high half."""
+
+    has_kernels = False
+
+    def infer(self, low: Tensor, high: Tensor) -> Spec:
+        return Spec(low.shape, uint32)
+
+    def reference(self, low: Array, high: Array) -> Array:
+        return np.stack([low, high], -1).astype(bfloat16).view(uint32)[..., 0]
+
+
+class PairedContract(p.Contract):
+    has_kernels = False
+
+    def infer(self, left: Tensor, right: Tensor, *, equation: str) -> Spec:
+        return Spec(super().infer(left, right, equation=equation).shape, float32)
+
+    def reference(self, left: Array, right: Array, *, equation: str) -> Array:
+        labels = Equation.parse(equation)
+        halves = (x[..., None].view(bfloat16).astype(float32) for x in (left, right))
+        return super().reference(
+            *halves, equation=f"{labels.left}.,{labels.right}.->{labels.result}"
+        )
+
+
+pair, paired_contract = Pair("pair"), PairedContract("paired_contract")
+
+
+def contract(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
+    """The product by pairs, where the machine can and it pays."""
+    labels = Equation.parse(equation)
+    sizes = labels.sizes(left.shape, right.shape)
+    counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
+    if left.dtype != bfloat16 or not machine.multiplies_pairs or min(counts) < FEWEST_USES:
+        return None
+    if labels.innermost(sizes) in labels.batch:
+        return None
+    along = max(labels.summed[::-1], key=sizes.__getitem__)
+    factors = (
+        _paired(x, own.index(along), machine.lanes(float32))
+        for x, own in zip((left, right), labels, strict=False)
+    )
+    return paired_contract(*factors, equation=equation).astype(bfloat16)
+
+
+def _paired(x: Tensor, axis: int, lanes: int) -> Tensor:
+    """Partners lie a vector apart, or else half the axis, so that both are read as vectors."""
+    if (size := x.shape[axis]) % 2:
+        ranges = tuple(map(range, x.shape))
+        x = p.pad(x, shape=with_size(x.shape, axis, size + 1), ranges=ranges, fill=0)
+    half = x.shape[axis] // 2
+    runs = x.reshape(with_size(x.shape, axis, -1, 2, half if half % lanes else lanes))
+    low, high = (runs[(slice(None),) * (axis + 1) + (n,)] for n in range(2))
+    return pair(low, high).reshape(with_size(x.shape, axis, half))
