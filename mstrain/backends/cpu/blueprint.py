@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import gc
 import marshal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from mstrain.backends.cache import cached
 from mstrain.backends.cpu import jit
@@ -24,24 +21,30 @@ from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.plan import Plan, make_plan
 from mstrain.core.dispatch import External
-from mstrain.core.dtypes import Array, int64
-from mstrain.core.graph import Graph
+from mstrain.core.dtypes import int64
+from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, Shape
 
 CHAIN = "chain"
 """Stands for the driver's function that runs a chain."""
 
+Span: TypeAlias = tuple[int, int]
+Operand: TypeAlias = tuple[int, int, int, str]
+"""The number of an array, a byte offset into it, a count of elements and their dtype."""
+
 
 class Blueprint(NamedTuple):
-    """Only plain values, unless the graph has external operations."""
+    """Only plain values."""
 
     code: dict[str, bytes]
     words: list[int]
     """The tables of all chains, and a step for each unit of the plan."""
     functions: list[tuple[int, str]]
     """The words that are to hold a function's address, with its name."""
-    units: list[tuple[int, int] | Callable[[tuple[Array, ...]], None]]
-    """For each, the words of its step, or the function that performs it."""
+    units: list[Span | None]
+    """For each, the words of its step. None stands for the next of `calls`."""
+    calls: list[tuple[int, list[Operand]]]
+    """External operations: the place in the graph of a node that is alike, and the operands."""
     scratch_bytes: int
     arguments_at: int
     arena_bytes: int
@@ -56,14 +59,13 @@ def blueprint_for(
 ) -> Blueprint:
     """From the disk, if any process has compiled an equal graph for this target before."""
 
-    def build() -> Blueprint:
+    def build() -> bytes:
         with _collecting_rarely():
-            return drawn_up(make_plan(graph, target, input_strides), graph, target)
+            plan = make_plan(graph, target, input_strides)
+            return marshal.dumps(tuple(drawn_up(plan, graph, target)))
 
-    if any(isinstance(node.primitive, External) for node in graph.nodes):
-        return build()
     name = jit.name_of(f"{_described(graph)} {input_strides} {target.threads}", target.machine)
-    return Blueprint(*marshal.loads(cached(name, lambda: marshal.dumps(tuple(build())))))
+    return Blueprint(*marshal.loads(cached(name, build)))
 
 
 def drawn_up(plan: Plan, graph: Graph, target: CpuTarget) -> Blueprint:
@@ -71,11 +73,17 @@ def drawn_up(plan: Plan, graph: Graph, target: CpuTarget) -> Blueprint:
     memory = tables.memory
     units = [tables.add(unit) for unit in memory.units]
     places = {id(node.constant): place for place, node in enumerate(graph.nodes)}
+    externals = {
+        _operation(node): place
+        for place, node in enumerate(graph.nodes)
+        if isinstance(node.primitive, External)
+    }
     return Blueprint(
         compile_all(tables.kernels, target.machine, target.threads),
         tables.words,
         tables.functions,
         units,
+        [(externals[_operation(k.call)], tables.operands(k)) for k in plan.kernels if k.call],
         memory.scratch_bytes,
         memory.arguments_at,
         memory.arena_bytes,
@@ -95,15 +103,21 @@ class _Tables:
         self.kernels: dict[str, Kernel] = {}
         self._per_repeat = {*plan.inputs, *(output.buffer for output in plan.outputs)}
 
-    def add(self, unit: Sequence[Kernel]) -> tuple[int, int] | Callable[[tuple[Array, ...]], None]:
+    def add(self, unit: Sequence[Kernel]) -> Span | None:
         first = unit[0]
         if first.call:
-            return partial(_perform, first, self.memory.places)
+            return None
         if not first.chain:
             return self._step(self._name(first), task_count(first), self._placed(first.arguments))
         return self._chain(unit)
 
-    def _chain(self, unit: Sequence[Kernel]) -> tuple[int, int]:
+    def operands(self, kernel: Kernel) -> list[Operand]:
+        """A call's inputs, and then its result."""
+        call = kernel.body[-1]
+        buffers = (each.attribute.buffer for each in (*(kernel.body[n] for n in call.args), call))
+        return [(*self.memory.places[each], each.size, each.dtype.name) for each in buffers]
+
+    def _chain(self, unit: Sequence[Kernel]) -> Span:
         scratch, (tasks, turns, *_) = self.memory.in_scratch, unit[0].extents
         outer = dict.fromkeys(b for kernel in unit for b in kernel.arguments if b not in scratch)
         numbers = {buffer: number for number, buffer in enumerate(outer, 1)}
@@ -133,7 +147,7 @@ class _Tables:
             self._step(self._name(kernel), task_count(kernel), arguments)
         return self._step(CHAIN, tasks, [table, *self._placed(list(outer))])
 
-    def _step(self, name: str, tasks: int, arguments: Sequence[Sequence[int]]) -> tuple[int, int]:
+    def _step(self, name: str, tasks: int, arguments: Sequence[Sequence[int]]) -> Span:
         start = len(self.words)
         self.functions.append((start, name))
         self.words += 0, tasks, len(arguments), 0, *(word for each in arguments for word in each)
@@ -162,18 +176,8 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _perform(
-    kernel: Kernel, places: dict[Buffer, tuple[int, int]], arrays: tuple[Array, ...]
-) -> None:
-    node, call = kernel.call, kernel.body[-1]
-    assert node is not None
-    assert isinstance(node.primitive, External)
-    views = []
-    for buffer in (each.attribute.buffer for each in (*(kernel.body[n] for n in call.args), call)):
-        number, offset = places[buffer]
-        memory = arrays[number].ravel("K").view(np.uint8)
-        views.append(memory[offset : offset + buffer.bytes].view(buffer.dtype))
-    node.primitive.perform(*views, **node.params)
+def _operation(node: Node) -> Hashable:
+    return node.primitive, *node.params.items()
 
 
 def _described(graph: Graph) -> list[Any]:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from mstrain.backends.cpu import driver, jit
-from mstrain.backends.cpu.blueprint import CHAIN, Blueprint
+from mstrain.backends.cpu.blueprint import CHAIN, Blueprint, Operand
+from mstrain.backends.cpu.memory import ARENA
 from mstrain.backends.cpu.workers import native, workers
+from mstrain.core.dispatch import External
 from mstrain.core.dtypes import Array, int64, uint8
 from mstrain.core.graph import Graph, Node
 from mstrain.core.parameter import Parameter
@@ -37,8 +39,6 @@ class CpuProgram:
                 if name == CHAIN
                 else jit.address(name, blueprint.code[name])
             )
-        runs = groupby(blueprint.units, lambda unit: callable(unit) and unit)
-        self._stretches = [self._stretch(list(units)) for _, units in runs]
         constants = [
             np.frombuffer(each, uint8)
             if isinstance(each, bytes)
@@ -46,6 +46,10 @@ class CpuProgram:
             for each in blueprint.constants
         ]
         self._fixed = _shared_arena(blueprint.arena_bytes, threads), self._words, *constants
+        calls = (self._call(graph.nodes[place], operands) for place, operands in blueprint.calls)
+        self._units = [unit or next(calls) for unit in blueprint.units]
+        runs = groupby(self._units, lambda unit: callable(unit) and unit)
+        self._stretches = [self._stretch(list(units)) for _, units in runs]
         self._variables = list(
             zip(graph.writes | graph.reads, blueprint.variable_orders, strict=True)
         )
@@ -62,7 +66,7 @@ class CpuProgram:
 
     def repeated(self, inputs: Sequence[Array], times: int) -> list[Array]:
         """Run so many times in one call. Inputs and outputs have a first axis that counts them."""
-        assert not any(map(callable, self._blueprint.units))
+        assert not self._blueprint.calls
         outputs = []
         for like in (allocate() for allocate in self._outputs):
             memory, strides = np.empty(times * like.nbytes, uint8), (like.nbytes, *like.strides)
@@ -79,10 +83,18 @@ class CpuProgram:
                 stretch(arrays, times)
         return outputs
 
+    def _call(self, node: Node, operands: Sequence[Operand]) -> Stretch:
+        assert isinstance(node.primitive, External)
+        perform = partial(node.primitive.perform, **node.params)
+        if any(number != ARENA for number, *_ in operands):
+            return lambda arrays, _: perform(*(_view(arrays, each) for each in operands))
+        views = [_view(self._fixed, each) for each in operands]
+        return lambda *_: perform(*views)
+
     def _stretch(self, units: Sequence[Any]) -> Stretch:
         """Performs one external operation, or else runs all these units in one native call."""
         if callable(units[0]):
-            return lambda arrays, _: units[0](arrays)
+            return cast("Stretch", units[0])
         head = [len(units), self._blueprint.scratch_bytes, self._blueprint.arguments_at]
         steps = (self._words[start:stop] for start, stop in units)
         return self._workers.bound(np.concatenate([head, *steps]))
@@ -92,7 +104,7 @@ class CpuProgram:
 
         The program must be timed. A chain's time is shared out as its kernels' own clocks say.
         """
-        stretches = [self._stretch([unit]) for unit in self._blueprint.units]
+        stretches = [self._stretch([unit]) for unit in self._units]
         given = [*map(np.ascontiguousarray, inputs), *(allocate() for allocate in self._outputs)]
         copies = [_aligned_like(each.storage(order)) for each, order in self._variables]
         runs: list[Array] = []
@@ -112,9 +124,14 @@ class CpuProgram:
     def _shares(self) -> Iterable[Array]:
         steps = iter(word for word, _ in self._blueprint.functions)
         for unit in self._blueprint.units:
-            members = [] if callable(unit) else list(iter(steps.__next__, unit[0]))
+            members = list(iter(steps.__next__, unit[0])) if unit else []
             clocks = self._words[np.array(members, int64) + driver.Step.NANOSECONDS]
             yield clocks / clocks.sum() if members else np.ones(1)
+
+
+def _view(arrays: Sequence[Array], operand: Operand) -> Array:
+    number, offset, size, dtype = operand
+    return np.ndarray(size, dtype, arrays[number].ravel("K").view(uint8), offset)
 
 
 def _allocator(node: Node, order: Order) -> Callable[[], Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,7 +35,7 @@ class Channel:
     """A group of ranks. Planning needs only their numbers; running needs the communicator."""
 
     ranks: tuple[int, ...]
-    communicator: Communicator | None = None
+    communicator: Communicator | None = field(default=None, repr=False)
 
 
 class Collective(External):
