@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -16,8 +16,8 @@ from mstrain.compiler.kernel import (
     Instruction,
     Kernel,
 )
-from mstrain.core.dtypes import int64, widened
-from mstrain.core.shapes import dense_strides, row_major
+from mstrain.core.dtypes import DType, int64, widened
+from mstrain.core.shapes import Shape, dense_strides, row_major
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,6 @@ class Halves:
     @staticmethod
     def of(kernel: Kernel, ops: Collection[str]) -> Halves:
         summed = kernel.reduced if "product" not in ops else (False,) * len(kernel.extents)
-        kept = tuple(1 if flag else n for n, flag in zip(kernel.extents, summed, strict=True))
-        dense = dense_strides(kept, row_major(len(kept)))
-        strides = tuple(0 if flag else step for step, flag in zip(dense, summed, strict=True))
         head, tail, totals = Body(kernel.body), Body(), {}
 
         def from_memory(instruction: Instruction) -> int | None:
@@ -47,7 +44,7 @@ class Halves:
 
         accesses = []
         for op, dtype, args, attribute in kernel.instructions(ops):
-            accesses.append(Access(Buffer(prod(kept), widened(dtype)), 0, strides))
+            accesses.append(home_of_totals(kernel, summed, dtype))
             total = head.add(op, widened(dtype), *args, attribute=attribute)
             head.add("store", widened(dtype), total, attribute=accesses[-1])
             totals[accesses[-1].buffer] = op if op in REDUCTIONS else "reduce_sum"
@@ -63,7 +60,7 @@ class Halves:
             replace(kernel, reduced=reduced, body=tuple(head.instructions)).pruned(
                 lambda effect: effect.attribute.buffer not in late
             ),
-            replace(kernel, extents=kept, body=tuple(tail.instructions), blocks=())
+            replace(kernel, extents=_kept(kernel, summed), body=tuple(tail.instructions), blocks=())
             .pruned(lambda effect: effect.attribute.buffer in late)
             .coalesced(),
             totals,
@@ -109,6 +106,18 @@ class Halves:
 
         body.extend(kernel.body, gather)
         return replace(kernel, body=tuple(body.instructions)).coalesced()
+
+
+def home_of_totals(kernel: Kernel, summed: Sequence[bool], dtype: DType) -> Access:
+    """A new buffer with an unrounded total for each point along the axes that are not summed."""
+    kept = _kept(kernel, summed)
+    dense = dense_strides(kept, row_major(len(kept)))
+    strides = tuple(0 if flag else step for step, flag in zip(dense, summed, strict=True))
+    return Access(Buffer(prod(kept), widened(dtype)), 0, strides)
+
+
+def _kept(kernel: Kernel, summed: Sequence[bool]) -> Shape:
+    return tuple(1 if flag else n for n, flag in zip(kernel.extents, summed, strict=True))
 
 
 def part_count(kernel: Kernel) -> int:

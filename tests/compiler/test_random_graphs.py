@@ -7,10 +7,11 @@ from math import gcd, prod
 import numpy as np
 import pytest
 
-from mstrain.backends.cpu import blueprint, winograd
+from mstrain.backends.cpu import blueprint, target, winograd
 from mstrain.backends.cpu.chains import Chainer, Split
 from mstrain.backends.cpu.executor import CpuExecutor
 from mstrain.backends.cpu.slicing import Cut
+from mstrain.backends.cpu.tiling import _candidates
 from mstrain.core import Parameter
 from mstrain.core import primitives as p
 from mstrain.core.autodiff import Tape
@@ -127,11 +128,22 @@ def chain_all_that_can_be(monkeypatch, dice):
         tasks = dice.choice(divisors(slices))
         return Split(tasks, slices // tasks)
 
-    # The cache's key knows nothing of these patches, so such plans must neither come nor go there.
-    monkeypatch.setattr(blueprint, "cached", lambda _, build: build())
     monkeypatch.setattr(Chainer, "_split", any_split)
     monkeypatch.setattr(Cut, "repeated", 0)
     monkeypatch.setattr(winograd, "OVERHEAD", -np.inf)
+
+
+def cut_into_any_blocks(monkeypatch, dice):
+    def some_of(extent):
+        return dice.choice([extent, dice.randint(1, extent)])
+
+    def nest_blocks(kernel, *_):
+        is_free = kernel.passes == 1 and not kernel.accumulates
+        axes = zip(kernel.extents, kernel.reduced, strict=True)
+        return tuple(n if reduced and not is_free else some_of(n) for n, reduced in axes)
+
+    monkeypatch.setattr(target, "nest_blocks", nest_blocks)
+    monkeypatch.setattr(target, "best_blocks", lambda whole, _: dice.choice([*_candidates(whole)]))
 
 
 def divisors(number):
@@ -140,8 +152,12 @@ def divisors(number):
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_compiled_program_matches_the_reference(seed, monkeypatch):
-    if seed % 2:
+    # The cache's key knows nothing of the patches, so such plans must neither come nor go there.
+    monkeypatch.setattr(blueprint, "cached", lambda _, build: build())
+    if seed & 1:
         chain_all_that_can_be(monkeypatch, random.Random(seed))
+    if seed & 2:
+        cut_into_any_blocks(monkeypatch, random.Random(seed))
     rng = np.random.default_rng(seed)
     sizes = [1, 2, 3, 4, 6, 7, 8, 16, 20, 33]
     shape = rng.choice(sizes, rng.integers(1, 5))

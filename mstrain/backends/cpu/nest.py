@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import gcd
 from typing import NamedTuple
 
 from mstrain.backends.cpu import formats, spelling
@@ -75,6 +76,8 @@ class Nest:
         self.machine, self.product = machine, product
         self.vector_axis = len(kernel.extents) - 1
         self.width = min(strip_width(kernel, machine), kernel.blocks[-1])
+        if kernel.blocks[-1] < kernel.extents[-1]:  # only the last block may leave a rest
+            self.width = gcd(self.width, kernel.blocks[-1])
         self._rows: dict[int, Pointer] = {}
         loads = [place for place, each in enumerate(kernel.body) if each.op == "load"]
         # Storing as soon as possible frees registers, which transforms are short of.

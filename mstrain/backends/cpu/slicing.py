@@ -20,8 +20,8 @@ from mstrain.compiler.kernel import (
     Instruction,
     Kernel,
 )
-from mstrain.compiler.partials import Halves
-from mstrain.core.dtypes import bool_, int64
+from mstrain.compiler.partials import Halves, home_of_totals
+from mstrain.core.dtypes import bool_, int64, widened
 
 POSITION = Buffer(2, int64)
 """Holds the task and the turn that a thread has reached in a chain."""
@@ -114,10 +114,7 @@ class Cut:
                 done = body.add(
                     "add", int64, body.add("index", int64, attribute=turn), body.add("part", int64)
                 )
-                goes_on = body.add("less", bool_, body.constant(0, int64), done)
-                before = body.add("load", dtype, attribute=home)
-                total = body.add(COMBINING[reduction], dtype, before, value)
-                value = body.add("where", dtype, goes_on, total, value)
+                value = _continued(body, value, home, reduction, done)
             return body.add("store", dtype, value, attribute=home)
 
         return self.halves.in_parts(kernel, tasks, store)
@@ -128,6 +125,36 @@ class Cut:
         for *_, access in self.kernel.instructions(READS | EFFECTS):
             steps[access.buffer].add(access.strides[0])
         return steps
+
+
+def with_running_totals(kernel: Kernel) -> Kernel:
+    """A chain's kernel whose blocks share its reductions, made to carry those from one to the next.
+
+    Each block then stores what follows from the totals so far, and the last one has them whole.
+    """
+    if any(kernel.instructions({"part"})):  # sums over the slices are carried already
+        return kernel
+    body = Body()
+
+    def carried(instruction: Instruction) -> int | None:
+        op, dtype, args, _ = instruction
+        if op not in REDUCTIONS:
+            return None
+        home, part = home_of_totals(kernel, kernel.reduced, dtype), body.add("part", int64)
+        total = _continued(body, body.add(op, widened(dtype), *args), home, op, part)
+        body.add("store", widened(dtype), total, attribute=home)
+        return body.cast(total, dtype)
+
+    body.extend(kernel.body, carried)
+    return replace(kernel, body=tuple(body.instructions))
+
+
+def _continued(body: Body, value: int, home: Access, reduction: str, done: int) -> int:
+    """The value, combined with the total at `home` if the count `done` says that there is one."""
+    dtype = home.buffer.dtype
+    goes_on = body.add("less", bool_, body.constant(0, int64), done)
+    total = body.add(COMBINING[reduction], dtype, body.add("load", dtype, attribute=home), value)
+    return body.add("where", dtype, goes_on, total, value)
 
 
 def one_slice(kernel: Kernel) -> tuple[Kernel, dict[Buffer, tuple[int, ...]]]:

@@ -10,7 +10,7 @@ from mstrain.backends.cpu.builder import CACHE_LINE
 from mstrain.backends.cpu.chains import Chainer
 from mstrain.backends.cpu.decomposition import decomposed
 from mstrain.backends.cpu.machine import Machine
-from mstrain.backends.cpu.slicing import one_slice
+from mstrain.backends.cpu.slicing import one_slice, with_running_totals
 from mstrain.backends.cpu.tiling import Product, best_blocks
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.partials import part_count, split_reduction
@@ -44,7 +44,8 @@ class CpuTarget:
     def schedule(self, kernel: Kernel) -> list[Kernel]:
         if kernel.chain:
             blocks = self._blocks(one_slice(kernel)[0], 1) if kernel.product else kernel.extents[2:]
-            return [replace(kernel, blocks=(1, 1, *blocks))]
+            kernel = replace(kernel, blocks=(1, 1, *blocks))
+            return [kernel if part_count(kernel) == 1 else with_running_totals(kernel)]
         kernel = replace(kernel, blocks=self._blocks(kernel, self.threads))
         if part_count(kernel) == 1:
             return [kernel]
