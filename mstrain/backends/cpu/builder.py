@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from mstrain.backends.cpu.values import I32, Integer, Number, Value, call_named, constant, llvm_type
-from mstrain.core.dtypes import DType, int64
+from mstrain.core.dtypes import DType, bool_, int64
 
 POINTER = ir.PointerType()
 WORD = llvm_type(int64)
@@ -54,6 +54,17 @@ class Pointer:
         for lane in range(value.lanes):
             self[lane * stride] = value.shuffle([lane])
 
+    def load_first(self, count: int, lanes: int) -> Value:
+        """So many elements, in a longer vector that is filled up with zeros. Reads no others."""
+        zeros = constant(self.llvm, 0, self.dtype, lanes)
+        arguments = [self.raw, I32(1), self._first(count, lanes), zeros.raw]
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return zeros.like(call_named(self.llvm, name, zeros.raw.type, arguments))
+
+    def store_first(self, count: int, value: Value) -> None:
+        arguments = [value.raw, self.raw, I32(1), self._first(count, value.lanes)]
+        call_named(self.llvm, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
+
     def follow(self, dtype: DType = int64) -> Pointer:
         """The pointer that is stored here."""
         return Pointer(self.llvm, self.llvm.load(self.raw, typ=POINTER), dtype)
@@ -69,6 +80,10 @@ class Pointer:
         """Apply `add` or `xchg` to a word, and return what was there before."""
         raw = self.llvm.atomic_rmw(operation, self.raw, self._typed(operand).raw, "seq_cst")
         return Value(self.llvm, raw, int64)
+
+    @staticmethod
+    def _first(count: int, lanes: int) -> Any:
+        return ir.Constant(llvm_type(bool_, lanes), [int(lane < count) for lane in range(lanes)])
 
     def _typed(self, value: Number) -> Value:
         return value if isinstance(value, Value) else constant(self.llvm, value, self.dtype)

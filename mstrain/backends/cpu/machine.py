@@ -53,6 +53,11 @@ class Machine:
         """Of bfloat16, twice as fast as float32. Intel's cores have the instruction, but slower."""
         return self.has("avx512bf16") and self.cpu.startswith("znver")
 
+    @cached_property
+    def has_masks(self) -> bool:
+        """Whether loading or storing part of a vector costs no more than all of it."""
+        return self.has("avx512bw") and self.has("avx512vl")
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

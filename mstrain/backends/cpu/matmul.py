@@ -93,10 +93,10 @@ class TiledProduct:
             begun = dot(starts, [1] * len(starts), continues)
             self._multiply(factors, sums, _joined(depths), panel_step, block, begun)
 
-    def result(self, point: Point) -> Value:
-        """The product at a point of the block, where there is no destination."""
+    def result(self, point: Point) -> Pointer:
+        """Where the product at a point of the block lies, if there is no destination."""
         row = dot([point.steps[axis] for axis in self.product.row_axes], self.scratch_strides)
-        return (self.scratch + (row + point.steps[len(self.product.extents) - 1])).load(point.lanes)
+        return self.scratch + (row + point.steps[len(self.product.extents) - 1])
 
     def _along_rows(self, access: Access) -> list[int]:
         return [access.strides[axis] for axis in self.product.row_axes]

@@ -39,8 +39,20 @@ class Point:
     values: dict[int, Value] = field(default_factory=dict)
     pointers: dict[object, Pointer] = field(default_factory=dict)
 
+    @property
+    def room(self) -> int:
+        return room_for(self.lanes)
+
     def along(self, axis: int, step: Integer, lanes: int | None = None) -> Point:
         return Point(self.steps | {axis: step}, lanes or self.lanes, dict(self.values))
+
+
+def room_for(lanes: int) -> int:
+    """How long the vectors are that hold so many lanes. What the others hold means nothing.
+
+    Between blocks of code, LLVM keeps a vector of any other length as separate scalars.
+    """
+    return 1 << (lanes - 1).bit_length()
 
 
 def strip_width(kernel: Kernel, machine: Machine) -> int:
@@ -70,7 +82,7 @@ class Nest:
         machine: Machine,
         arguments: Sequence[Pointer],
         block: Block,
-        product: Callable[[Point], Value] | None = None,
+        product: Callable[[Point], Pointer] | None = None,
     ) -> None:
         self.builder, self.kernel, self.arguments, self.block = builder, kernel, arguments, block
         self.machine, self.product = machine, product
@@ -142,12 +154,12 @@ class Nest:
         for start in self._sweep(self._axes(reduced=False)[:-1], Point(), []):
             for strip in self._sweep([self.vector_axis], start, []):
                 for n, row in kept.items():
-                    self._within(row, strip).store(self._identity(n, strip.lanes))
+                    self._write(self._within(row, strip), self._identity(n, strip.room), strip)
             for point in self._sweep(self._axes(reduced=True)[:-1], start, wanted):
                 self._add_rows(kept, inner, wanted, point)
             for strip in self._sweep([self.vector_axis], start, []):
                 for n, row in kept.items():
-                    total = self._within(row, strip).load(strip.lanes)
+                    total = self._read(self._within(row, strip), strip)
                     strip.values[n] = formats.rounded(total, body[n].dtype, self.machine)
                 self._perform(outer, strip)
 
@@ -160,11 +172,11 @@ class Nest:
             stop = builder.integer(first + ROWS_AT_ONCE).at_most(self.block.sizes[down])
             for strip in self._sweep([self.vector_axis], point, wanted):
                 places = {n: self._within(row, strip) for n, row in kept.items()}
-                totals = {n: builder.variable(at.load(strip.lanes)) for n, at in places.items()}
+                totals = {n: builder.variable(self._read(at, strip)) for n, at in places.items()}
                 with builder.loop(stop, start=first) as step:
                     self._add_up(totals, effects, wanted, strip.along(down, step))
                 for n, total in totals.items():
-                    places[n].store(total.value)
+                    self._write(places[n], total.value, strip)
 
     def _within(self, row: Pointer, point: Point) -> Pointer:
         return row + point.steps[self.vector_axis]
@@ -179,22 +191,23 @@ class Nest:
         self._evaluate(wanted, point)
         for place, total in totals.items():
             op, dtype, (term,), _ = self.kernel.body[place]
-            before, value = total.value, point.values[term].spread(point.lanes)
-            value = value.padded(before.lanes, identity_of(op, dtype))
+            before, value = total.value, point.values[term].spread(point.room)
+            if self.kernel.reduced[-1]:
+                value = value.padded(before.lanes, identity_of(op, dtype), point.lanes)
             total.value = spelling.COMBINERS[op](before, value)
         self._perform(effects, point)
 
     def _pass(self, outer: Point, reductions: list[int], effects: list[int], stage: int) -> None:
         body = self.kernel.body
         across_lanes = self.kernel.reduced[-1]
-        lanes = self.width if across_lanes else outer.lanes
+        lanes = room_for(self.width) if across_lanes else outer.room
         totals = {n: self.builder.variable(self._identity(n, lanes)) for n in reductions}
         wanted = self._needed([*(body[n].args[0] for n in reductions), *effects], outer)
         saved = self._worth_saving(wanted) if stage < self.kernel.passes else {}
         for point in self._sweep(self._axes(reduced=True), outer, wanted):
             self._add_up(totals, effects, wanted, point)
             for place, row in saved.items():
-                self._within(row, point).store(point.values[place])
+                self._write(self._within(row, point), point.values[place], point)
         self._rows |= saved
         for n, total in totals.items():
             value = _across_lanes(total.value, body[n].op) if across_lanes else total.value
@@ -234,10 +247,10 @@ class Nest:
             if place in point.values or self.kernel.varies[place] & ~entered:
                 continue
             if place in self._rows:
-                point.values[place] = self._within(self._rows[place], point).load(point.lanes)
+                point.values[place] = self._read(self._within(self._rows[place], point), point)
             elif op == "product":
                 assert self.product is not None
-                point.values[place] = self.product(point)
+                point.values[place] = self._read(self.product(point), point)
             elif op == "store" and place > self._stores_from and entered == everywhere:
                 self._store(place, point)
             elif op not in _NO_VALUE and all(arg in point.values for arg in args):
@@ -270,16 +283,30 @@ class Nest:
         if not stride:
             return first
         lanes = [
-            self.builder.constant(lane * stride, int64).to(dtype) for lane in range(point.lanes)
+            self.builder.constant(lane * stride, int64).to(dtype) for lane in range(point.room)
         ]
         return first + Value.from_lanes(lanes)
 
     def _load(self, access: Access, shift: Sequence[Value], point: Point) -> Value:
         start, stride = self._pointer(access, point), access.strides[-1]
         if shift and shift[0].lanes > 1:
-            lanes = range(point.lanes)
-            return Value.from_lanes([start[shift[0].shuffle([n]) + n * stride] for n in lanes])
-        return (start + shift[0] if shift else start).load(point.lanes if stride else 1, stride)
+            each = [start[shift[0].shuffle([n]) + n * stride] for n in range(point.lanes)]
+            return Value.from_lanes(each).padded(point.room, 0)
+        return self._read(start + shift[0] if shift else start, point, stride)
+
+    def _read(self, start: Pointer, point: Point, stride: int = 1) -> Value:
+        if stride == 1 and point.lanes < point.room and self.machine.has_masks:
+            return start.load_first(point.lanes, point.room)
+        return start.load(point.lanes, stride).padded(point.room, 0) if stride else start.load()
+
+    def _write(self, start: Pointer, value: Value, point: Point, stride: int = 1) -> None:
+        value = value.spread(point.room) if stride else value
+        if not stride or point.lanes == point.room:
+            start.store(value, stride)
+        elif stride == 1 and self.machine.has_masks:
+            start.store_first(point.lanes, value)
+        else:
+            start.store(value.shuffle(range(point.lanes)), stride)
 
     def _perform(self, effects: Sequence[int], point: Point) -> None:
         self._evaluate(self._needed(effects, point), point)
@@ -294,9 +321,7 @@ class Nest:
             value = value + self._load(access, shift, point)
         start, stride = self._pointer(access, point), access.strides[-1]
         value = point.values[place] = formats.to_memory(value, dtype, self.machine)
-        (start + shift[0] if shift else start).store(
-            value.spread(point.lanes if stride else 1), stride
-        )
+        self._write(start + shift[0] if shift else start, value, point, stride)
 
     def _pointer(self, access: Access, point: Point) -> Pointer:
         key = access.buffer, access.strides
@@ -317,8 +342,7 @@ _NO_VALUE = EFFECTS | REDUCTIONS | {"operand"}
 
 def _across_lanes(vector: Value, reduction: str) -> Value:
     """Combine a vector's lanes, half with half."""
-    lanes = 1 << (vector.lanes - 1).bit_length()
-    vector = vector.padded(lanes, identity_of(reduction, vector.dtype))
+    lanes = vector.lanes
     while lanes > 1:
         lanes //= 2
         halves = vector.shuffle(range(lanes)), vector.shuffle(range(lanes, 2 * lanes))

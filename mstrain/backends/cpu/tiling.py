@@ -18,7 +18,7 @@ from mstrain.core.shapes import Shape, ceil_div, round_up
 
 MOST_SCATTERED_ROWS = 8
 """Unless all tiles have their rows equally far apart, each row needs an address register."""
-MOST_TILE_ROWS = 16
+MOST_TILE_ROWS, MOST_TILE_VECTORS = 16, 5
 MOST_BLOCK_ROWS = 1024
 COMPACT_BYTES = 512
 """A right factor whose rows are no further apart than this is read where it lies."""
@@ -216,6 +216,6 @@ def _tiles(machine: Machine, dtype: DType) -> list[Tile]:
     spare = 1 if machine.has_fma else 2
     return [
         Tile(rows, vectors, machine.lanes(dtype))
-        for vectors, rows in product(range(1, 5), range(MOST_TILE_ROWS, 0, -1))
+        for vectors, rows in product(range(1, MOST_TILE_VECTORS + 1), range(MOST_TILE_ROWS, 0, -1))
         if (rows + 1) * vectors + spare <= machine.registers
     ]

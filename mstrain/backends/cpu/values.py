@@ -100,11 +100,12 @@ class Value:
         raw = self.llvm.shuffle_vector(first, second, _mask(tuple(picks)))
         return Value(self.llvm, raw, self.dtype, len(picks))
 
-    def padded(self, lanes: int, fill: float) -> Value:
-        """A longer vector, with `fill` in the new lanes."""
-        if lanes == self.lanes:
+    def padded(self, lanes: int, fill: float, kept: int | None = None) -> Value:
+        """A longer vector, with `fill` after the lanes that are kept: by default, all."""
+        kept = kept or self.lanes
+        if lanes == kept:
             return self
-        picks = [min(lane, self.lanes) for lane in range(lanes)]
+        picks = [lane if lane < kept else self.lanes for lane in range(lanes)]
         return self.shuffle(picks, self.beside(fill)[1])
 
     @staticmethod
@@ -189,7 +190,7 @@ class Value:
 
     def intrinsic(self, name: str, *others: Number) -> Value:
         operands = self.beside(*others)
-        return operands[0]._call(f"llvm.{name}.{operands[0]._suffix()}", operands, self.dtype)
+        return operands[0]._call(f"llvm.{name}.{operands[0].suffix}", operands, self.dtype)
 
     # Comparing and choosing
 
@@ -241,7 +242,7 @@ class Value:
         if self.is_float and dtype.kind != "f":
             result = self.like(None, dtype)
             name = f"llvm.fpto{'si' if result.is_signed else 'ui'}.sat"
-            return self._call(f"{name}.{result._suffix()}.{self._suffix()}", [self], dtype)
+            return self._call(f"{name}.{result.suffix}.{self.suffix}", [self], dtype)
         if self.is_float:
             method = "fpext" if wider else "fptrunc"
         elif dtype.kind == "f":
@@ -268,7 +269,9 @@ class Value:
             method = "icmp_signed" if self.is_signed else "icmp_unsigned"
         return left.like(getattr(self.llvm, method)(operator, left.raw, right.raw), bool_)
 
-    def _suffix(self) -> str:
+    @property
+    def suffix(self) -> str:
+        """How the names of intrinsics spell this type."""
         scalar = f"{'f' if self.is_float else 'i'}{8 * self.dtype.itemsize}"
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
