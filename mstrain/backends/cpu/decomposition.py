@@ -18,8 +18,11 @@ from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, HALVES, float32
 from mstrain.core.primitives import Equation, Geometry
-from mstrain.core.shapes import Shape, with_size
+from mstrain.core.shapes import Shape, ceil_div, with_size
 from mstrain.core.tensor import Tensor
+
+FOLDING = 8
+"""What adding a vector of a window to its pixel costs, in multiply-adds."""
 
 
 def decomposed(primitive: Primitive, machine: Machine) -> Rule | None:
@@ -71,7 +74,8 @@ def conv_input_grad(
     if schemes := winograd.schemes_for(shape, weight.shape, geometry, True, machine, y.dtype):
         return winograd.convolve_back(y, weight, schemes, shape)
     filters = _grouped(weight, 0, geometry)
-    if geometry.stride == (1, 1):  # a convolution of the padded output with the flipped weight
+    if not _folds_windows(shape, y.shape, weight.shape, geometry, machine.lanes(y.dtype)):
+        # A convolution of the padded output with the flipped weight.
         top, left = (
             ((size - 1) * dilation - before, (size - 1) * dilation - after)
             for size, dilation, (before, after) in zip(
@@ -81,7 +85,6 @@ def conv_input_grad(
         windows = _windows(y, weight.shape, geometry._replace(padding=(top, left)))
         flipped = filters[..., ::-1, ::-1]
         return _as_image(p.contract(windows, flipped, equation="ngohwrs,gocrs->nhwgc"))
-    # With a stride that convolution would multiply mostly zeros. Add up the windows instead.
     x = p.contract(_grouped(y, 1, geometry), filters, equation="ngohw,gocrs->nhwrsgc")
     x = x.flatten(start_dim=5).transpose(0, 5, 1, 2, 3, 4)
     for axis in 3, 2:
@@ -90,6 +93,21 @@ def conv_input_grad(
             x, axis=axis, size=geometry.padded(shape)[axis], stride=stride, dilation=dilation
         )
     return p.pad.around(x, *((-before, -after) for before, after in geometry.padding))
+
+
+def _folds_windows(
+    image: Shape, output: Shape, weight: Shape, geometry: Geometry, lanes: int
+) -> bool:
+    """Whether to make the input's gradient window by window, and then add those up.
+
+    A convolution would multiply mostly zeros under a stride, and with few channels most of its
+    lanes would be empty.
+    """
+    outputs, channels, *taps = weight
+    loads = prod(image[2:]) * prod(taps) * ceil_div(channels, lanes)
+    windows = prod(output[2:]) * ceil_div(prod(weight[1:]), lanes) * outputs
+    is_cheaper = geometry.groups == 1 and windows + FOLDING * loads < outputs * loads
+    return geometry.stride != (1, 1) or is_cheaper
 
 
 def contract(left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
