@@ -38,10 +38,10 @@ def interpreter_with(module, interpreters):
 class Contestant:
     """An engine's process, which is frozen between its turns so that it can take no core."""
 
-    def __init__(self, python, engine, workload, cache):
+    def __init__(self, python, engine, workload, cache, **settings):
         command = [python, Path(__file__).with_name("time_step.py"), engine, workload]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        environment = os.environ | {"MSTRAIN_CACHE_DIR": cache}
+        environment = os.environ | {"MSTRAIN_CACHE_DIR": cache, **settings}
         if engine.startswith("mindspore"):
             # With AVX-512, its oneDNN falls back to reference convolutions, ten times slower.
             environment["ONEDNN_MAX_CPU_ISA"] = "AVX2"
@@ -49,11 +49,13 @@ class Contestant:
         self.name, self.figures = f"{workload} {engine}", {}
         self._listen()
 
-    def take_turn(self, seconds):
-        if self.figures:
-            self.process.send_signal(signal.SIGCONT)
-            print(seconds, file=self.process.stdin, flush=True)
-            self._listen()
+    def take_turn(self, seconds, *alongside):
+        running = [each for each in (self, *alongside) if each.figures]
+        for each in running:
+            each.process.send_signal(signal.SIGCONT)
+            print(seconds, file=each.process.stdin, flush=True)
+        for each in running:
+            each._listen()
 
     def finish(self):
         self.process.kill()

@@ -29,7 +29,7 @@ def main():
     print(json.dumps(figures), flush=True)
     for line in sys.stdin:
         now = time.perf_counter()
-        deadline = now + float(line)
+        deadline, first = now + float(line), len(times)
         while now < deadline:
             before, loss = time.perf_counter(), step(*next(data))
             now = time.perf_counter()
@@ -37,6 +37,7 @@ def main():
         if not math.isfinite(loss):
             sys.exit(f"the loss is {loss}")
         figures["step_ms"] = 1e3 * statistics.median(times)
+        figures["turn_ms"] = 1e3 * statistics.median(times[first:])
         figures["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(json.dumps(figures), flush=True)
 
