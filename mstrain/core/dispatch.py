@@ -108,21 +108,23 @@ def cast_for(operation: str, tensor: Tensor) -> Tensor:
 
 def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
     """The operands as tensors of one dtype, in the enclosing cell's precision."""
-    values = [
-        operand if isinstance(operand, int | float) else cast_for(operation, as_tensor(operand))
-        for operand in operands
-    ]
-    dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
-    dtype = reduce(promote, dtypes) if dtypes else Tensor(values[0]).dtype
-    for value in values:
-        if not isinstance(value, Tensor):
-            dtype = promote_with_number(dtype, value)
-    return tuple(
-        value.astype(dtype) if isinstance(value, Tensor) else _number(value, dtype)
-        for value in values
-    )
+    values: list[Any] = []
+    numbers, dtypes = [], set()
+    for operand in operands:
+        if isinstance(operand, (int, float)):
+            numbers.append(operand)
+        else:
+            operand = cast_for(operation, as_tensor(operand))
+            dtypes.add(operand.dtype)
+        values.append(operand)
+    if len(dtypes) == 1 and not numbers:  # the usual case
+        return tuple(values)
+    tensors = [value.dtype for value in values if isinstance(value, Tensor)]
+    dtype = reduce(promote, tensors) if tensors else Tensor(values[0]).dtype
+    dtype = reduce(promote_with_number, numbers, dtype)
+    return tuple([x.astype(dtype) if isinstance(x, Tensor) else _number(x, dtype) for x in values])
 
 
+@np.errstate(over="ignore")
 def _number(value: float, dtype: DType) -> Tensor:
-    with np.errstate(over="ignore"):
-        return Tensor.wrap(np.array(value, dtype))
+    return Tensor.wrap(np.array(value, dtype))

@@ -1,6 +1,7 @@
 """Shapes, axes and memory layouts."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from operator import index
 from typing import NamedTuple, SupportsIndex, TypeAlias
@@ -43,6 +44,7 @@ def axes_of(axes: Axes, rank: int) -> tuple[int, ...]:
     return tuple(found)
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: Shape = ()
     for shape in shapes:

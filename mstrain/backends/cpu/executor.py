@@ -8,9 +8,12 @@ from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from mstrain.backends.cpu import jit
 from mstrain.backends.cpu.blueprint import blueprint_for, drawn_up
 from mstrain.backends.cpu.codegen import emit_kernel
+from mstrain.backends.cpu.heap import keep_freed_memory
 from mstrain.backends.cpu.machine import Machine, host, thread_count
 from mstrain.backends.cpu.memory import Memory
 from mstrain.backends.cpu.program import CpuProgram
@@ -24,11 +27,13 @@ from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import HALVES, Array, float32
 from mstrain.core.executor import evaluate
 from mstrain.core.graph import Graph
+from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape, Spec
 from mstrain.core.tracing import tracing
 
 SMALLEST_COMPILED = 32_768
 """In pynative mode, tensors of fewer elements go to NumPy, for which nothing must be compiled."""
+WITHOUT_ARITHMETIC = VIEWS | {p.identity, p.stop_gradient}
 CONVOLUTIONS = frozenset({p.conv, p.conv_input_grad, p.conv_weight_grad})
 PROFILE_SECONDS = 1.0
 
@@ -46,12 +51,14 @@ class CpuExecutor:
     def run(
         self, primitive: Primitive, arrays: Sequence[Array], params: Mapping[str, Any], spec: Spec
     ) -> Array:
-        if primitive in VIEWS or isinstance(primitive, p.Copy):
-            return evaluate(primitive, arrays, params, spec)
-        size = max([prod(spec.shape), *(array.size for array in arrays)])
+        if primitive in WITHOUT_ARITHMETIC:
+            return np.asarray(primitive.reference(*arrays, **params))
+        size = max([prod(spec.shape), *[array.size for array in arrays]])
         if size < SMALLEST_COMPILED and primitive not in CONVOLUTIONS:
             wide = [array.astype(float32) if array.dtype in HALVES else array for array in arrays]
             return evaluate(primitive, wide, params, spec)
+        if scope.tapes:
+            keep_freed_memory()
         layouts = tuple((array.shape, array.dtype, array.strides) for array in arrays)
         return _single(self.target, primitive, layouts, tuple(params.items())).run(arrays)[0]
 

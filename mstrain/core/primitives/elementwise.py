@@ -147,6 +147,8 @@ class Cast(Primitive):
 
 def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     """Undo broadcasting: sum `grad` over the axes that `shape` lacks or has of size 1."""
+    if grad.shape == shape:
+        return grad.value()
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != grad.shape[axis])
     return (primitives.reduce_sum(grad, axes=axes) if axes else grad).reshape(shape)
