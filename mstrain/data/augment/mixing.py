@@ -82,4 +82,8 @@ class Cutmix(Mixing):
 
 
 def _with_reverse(values: Array, share: float) -> Array:
-    return share * values + (1 - share) * values[::-1]
+    """Overwrites `values`."""
+    others = values[::-1] * (1 - share)
+    values *= share
+    values += others
+    return values

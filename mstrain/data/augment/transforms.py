@@ -164,16 +164,18 @@ def _log_uniform(bounds: tuple[float, float], draws: Array) -> Array:
 
 def _stretched_rows(images: Array, start: Array, stop: Array) -> Array:
     """Each image's rows from `start` to `stop`, linearly interpolated to its full height."""
-    count, _, height, _ = images.shape
+    count, channels, height, width = images.shape
     centres = start[:, None] + (np.arange(height) + 0.5) * ((stop - start) / height)[:, None] - 0.5
     centres = centres.clip(0, height - 1)
-    above, samples = centres.astype(np.intp), np.arange(count)[:, None]
-    # Indexing puts the rows before the channels.
-    upper = images[samples, :, above].astype(float32, copy=False)
-    lower = images[samples, :, np.minimum(above + 1, height - 1)]
-    weights = (centres - above).astype(float32)[:, :, None, None]
-    blended: Array = upper + weights * (lower - upper)
-    return blended.swapaxes(1, 2)
+    above = centres.astype(np.intp)
+    # With all channels of a row side by side, NumPy copies and blends in long runs.
+    rows = images.swapaxes(1, 2).reshape(count * height, channels * width)
+    firsts = height * np.arange(count)[:, None]
+    upper = rows.take(firsts + above, axis=0).astype(float32, copy=False)
+    blended: Array = rows.take(firsts + np.minimum(above + 1, height - 1), axis=0) - upper
+    blended *= (centres - above).astype(float32)[:, :, None]
+    blended += upper
+    return blended.reshape(count, height, channels, width).swapaxes(1, 2)
 
 
 def _rounded_like(values: Array, images: Array) -> Array:
