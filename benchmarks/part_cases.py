@@ -273,11 +273,57 @@ MODELS = {
     "mobilenet_v2": (classifier((5, 3, 75, 91), models.mobilenet_v2, 37, width_mult=0.6),),
 }
 
+
+def image_case(shape, width, layer):
+    return Case(shape, lambda: [nn.Conv2d(3, width, 1), layer()])
+
+
+def in_bfloat16(case):
+    return replace(case, level="O2", dtype="bfloat16")
+
+
+def bottleneck(wide, narrow):
+    convs = conv(3, wide, 1), conv(wide, narrow, 1), conv(narrow, narrow, 3), conv(narrow, wide, 1)
+    cells = [[each, nn.BatchNorm2d(each.out_channels), nn.ReLU()] for each in convs]
+    return [*map(nn.SequentialCell, cells), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+
+
+# Shapes at which a vector, a cache or a core is hard to keep full.
+EXTREMES = {
+    "Dense-huge": Case((1500, 5), lambda: [nn.Dense(5, 3000), nn.Dense(3000, 2500)]),
+    "Dense-one-row": Case((1, 5), lambda: [nn.Dense(5, 3000), nn.Dense(3000, 2500)]),
+    "Dense-tall": Case((200_003, 5), lambda: [nn.Dense(5, 3), nn.Dense(3, 2)]),
+    "Conv2d-one-image": image_case((1, 3, 301, 403), 24, lambda: conv(24, 40, 3)),
+    "Conv2d-to-one-channel": image_case((7, 3, 91, 87), 48, lambda: conv(48, 1, 3)),
+    "Conv2d-to-three-channels": image_case((7, 3, 91, 87), 48, lambda: conv(48, 3, 7)),
+    "Conv2d-three-channels": image_case((7, 3, 191, 187), 3, lambda: conv(3, 3, 5)),
+    "Conv2d-11x11": image_case((9, 3, 191, 187), 3, lambda: conv(3, 72, 11, 4)),
+    "Conv2d-groups-of-four": image_case((9, 3, 37, 41), 136, lambda: conv(136, 136, 3, group=34)),
+    "Conv2d-groups-of-two": image_case((9, 3, 37, 41), 136, lambda: conv(136, 136, 3, group=68)),
+    "Conv2d-depthwise-21x21": image_case((5, 3, 37, 41), 80, lambda: conv(80, 80, 21, group=80)),
+    "Conv2d-wide-and-tiny": image_case((5, 3, 3, 3), 900, lambda: conv(900, 800, 3)),
+    "Conv2dTranspose-to-three": image_case(
+        (9, 3, 47, 51), 72, lambda: nn.Conv2dTranspose(72, 3, 5, 2)
+    ),
+    "Conv1d-long-taps": Case((9, 1, 16_001), lambda: [conv(1, 20, 251, kind=nn.Conv1d)]),
+    "MaxPool2d-13x13": image_case((9, 3, 21, 19), 200, lambda: nn.MaxPool2d(13, 1, "pad", 6)),
+    "MaxPool2d-three-channels": image_case((7, 3, 191, 187), 3, lambda: nn.MaxPool2d(3, 2)),
+    "AvgPool2d-13x13": image_case((9, 3, 21, 19), 200, lambda: nn.AvgPool2d(13, 1, "pad", 6)),
+    "BatchNorm2d-three-channels": image_case((7, 3, 191, 187), 3, lambda: nn.BatchNorm2d(3)),
+    "MultiheadAttention-4001": Case((1, 4001, 5), lambda: [nn.Dense(5, 96), attention(96)]),
+    "MultiheadAttention-4001-causal": Case(
+        (1, 4001, 5), lambda: [nn.Dense(5, 96), attention(96, causal=True)]
+    ),
+    "amp-bfloat16-wide": in_bfloat16(classifier((900, 1300), perceptron, 1300, 2100, 1700, 90)),
+    "amp-bfloat16-bottleneck": in_bfloat16(classifier((9, 3, 27, 29), bottleneck, 600, 150)),
+    "amp-bfloat16-gpt": in_bfloat16(gpt(3001, 5, 203, 480, 1)),
+}
+
 CASES = {
     f"{name}/{size}" if len(cases) > 1 else name: case
     for name, cases in (LAYERS | LOSSES | OPTIMIZERS | AMP | MODELS).items()
     for size, case in zip(("small", "large", "gpt"), cases, strict=False)
-}
+} | {f"{name}/extreme": case for name, case in EXTREMES.items()}
 
 
 def types_without_a_case():
