@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 from math import inf
 
 from mstrain.core import Tensor, bool_
@@ -9,22 +10,25 @@ from mstrain.core.dtypes import FLOATS
 from mstrain.core.primitives import bitwise_or, contract, where
 from mstrain.errors import ShapeError
 from mstrain.ops.activations import softmax
-from mstrain.ops.movement import diagonals
+from mstrain.ops.movement import concat, diagonals
+
+SHORTEST_RUN, MOST_RUNS = 256, 8
 
 
 def attention_weights(
-    query: Tensor, key: Tensor, masks: Sequence[Tensor] = (), causal: bool = False
+    query: Tensor, key: Tensor, masks: Sequence[Tensor] = (), causal_from: int | None = None
 ) -> Tensor:
     """softmax(query . key / sqrt(features)), as (batch, heads, queries, keys).
 
     A boolean mask hides keys where it is true, and a float mask is added to the scores. A query
-    from which all keys are hidden gets weights of zero.
+    from which all keys are hidden gets weights of zero. With `causal_from`, the first query stands
+    at that key, and none sees a key after its own position.
     """
     # Scaling first keeps the scores within the range of float16.
     scores = contract(query * query.shape[-1] ** -0.5, key, equation="bqhf,bkhf->bhqk")
-    hiding = [diagonals(scores) > 0] if causal else []
+    hiding = [] if causal_from is None else [diagonals(scores) > causal_from]
     if not masks:  # every query sees at least the first key
-        return softmax(where(hiding[0], -inf, scores) if causal else scores)
+        return softmax(where(hiding[0], -inf, scores) if hiding else scores)
     for mask in masks:
         if mask.dtype in FLOATS:
             hiding.append(mask == -inf)
@@ -36,6 +40,17 @@ def attention_weights(
     hidden = reduce(bitwise_or, hiding)
     blind = hidden.all(-1, keep_dims=True)
     return where(blind, 0, softmax(where(hidden & ~blind, -inf, scores)))
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Long sequences go in runs of queries, each without the keys that none of its queries sees."""
+    length = query.shape[1]
+    runs = max(1, min(length // SHORTEST_RUN, MOST_RUNS))
+    results = []
+    for start, stop in pairwise(length * n // runs for n in range(runs + 1)):
+        weights = attention_weights(query[:, start:stop], key[:, :stop], causal_from=start)
+        results.append(attend(weights, value[:, :stop]))
+    return concat(results, 1)
 
 
 def attend(weights: Tensor, value: Tensor) -> Tensor:

@@ -6,11 +6,9 @@ from mstrain.core.primitives import Geometry
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import count, counts, require_axes
-from mstrain.ops.windows import Padding2d, PadMode, Size2d, Window, require_spatial, windows
+from mstrain.ops.windows import STILL, Padding2d, PadMode, Size2d, Window, require_spatial, windows
 
 __all__ = ["conv1d", "conv2d", "conv_transpose2d"]
-
-STILL = Window(size=1, stride=1, dilation=1, pad_mode="valid", padding=(0, 0))
 
 
 def conv1d(

@@ -14,7 +14,7 @@ from mstrain.core.shapes import ceil_div
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import counts
 from mstrain.ops.movement import concat, narrow
-from mstrain.ops.windows import Margin, Padding2d, Size2d, Window, require_spatial, windows
+from mstrain.ops.windows import STILL, Margin, Padding2d, Size2d, Window, require_spatial, windows
 
 __all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
 
@@ -72,8 +72,10 @@ def adaptive_avg_pool2d(input: Tensor, output_size: Size2d) -> Tensor:
 
 def max_pool(x: Tensor, moves: Sequence[Window], ceil_mode: bool) -> Tensor:
     """Padding never wins, and of equal elements the first takes the gradient."""
-    patches = _patches("max pooling", x, moves, ceil_mode, fill=-inf)
-    return primitives.reduce_max.over(patches, range(-len(moves), 0), False, first_wins=True)
+    for stage in _stages(moves):
+        patches = _patches("max pooling", x, stage, ceil_mode, fill=-inf)
+        x = primitives.reduce_max.over(patches, range(-len(moves), 0), False, first_wins=True)
+    return x
 
 
 @composite
@@ -81,7 +83,10 @@ def avg_pool(
     x: Tensor, moves: Sequence[Window], ceil_mode: bool, count_include_pad: bool
 ) -> Tensor:
     """Only explicit padding can count towards a mean: not that of "same" or of `ceil_mode`."""
-    totals = _patches("average pooling", x, moves, ceil_mode, fill=0).sum(range(-len(moves), 0))
+    totals = x
+    for stage in _stages(moves):
+        patches = _patches("average pooling", totals, stage, ceil_mode, fill=0)
+        totals = patches.sum(range(-len(moves), 0))
     shares = [
         _counted(window, length, outputs, count_include_pad)
         for window, length, outputs in zip(moves, x.shape[2:], totals.shape[2:], strict=True)
@@ -91,15 +96,23 @@ def avg_pool(
     return totals / (whole if (divisors == whole).all() else Tensor(divisors, totals.dtype))
 
 
+def _stages(moves: Sequence[Window]) -> list[Sequence[Window]]:
+    """Windows that overlap much are pooled along rows and then down columns, in fewer steps."""
+    if (elements := prod(window.size for window in moves)) > LARGEST_WINDOW:
+        raise UsageError(
+            f"kernel_size makes windows of {elements:,} elements; they may have {LARGEST_WINDOW:,}"
+        )
+    down, across = moves[0], moves[-1]
+    if elements <= 2 * (down.stride * across.size + down.size):
+        return [moves]
+    return [(STILL, across), (down, STILL)]
+
+
 def _patches(name: str, x: Tensor, moves: Sequence[Window], ceil_mode: bool, fill: float) -> Tensor:
     """A view of (batch, channels, *positions, *window)."""
     require_spatial(name, x, len(moves))
     if x.dtype not in FLOATS:
         raise ShapeError(f"{name} takes a float tensor, not {x.dtype}; convert it with astype")
-    if (elements := prod(window.size for window in moves)) > LARGEST_WINDOW:
-        raise UsageError(
-            f"kernel_size makes windows of {elements:,} elements; they may have {LARGEST_WINDOW:,}"
-        )
     margins = [_margin(window, x.shape[axis], ceil_mode) for axis, window in enumerate(moves, 2)]
     x = primitives.pad.around(x, *margins, fill=fill)
     for axis, (size, stride, dilation, *_) in enumerate(moves, 2):

@@ -41,6 +41,9 @@ class Window(NamedTuple):
         return total // 2, total - total // 2
 
 
+STILL = Window(size=1, stride=1, dilation=1, pad_mode="valid", padding=(0, 0))
+
+
 def windows(
     rank: int,
     kernel_size: int | Sequence[int],

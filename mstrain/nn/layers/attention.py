@@ -11,7 +11,7 @@ from mstrain.nn.initializers import initializer
 from mstrain.nn.layers.dense import Dense
 from mstrain.nn.layers.inference import size_along
 from mstrain.ops.arguments import count, divisor, fraction, require_axes
-from mstrain.ops.attention import attend, attention_weights
+from mstrain.ops.attention import attend, attention_weights, causal_attention
 
 __all__ = ["MultiheadAttention"]
 
@@ -70,9 +70,14 @@ class MultiheadAttention(Cell):
         queries, keys, values = self._project(query, key, key if value is None else value)
         scores = (len(queries), self.num_heads, queries.shape[1], keys.shape[1])
         masks = _aligned_masks(scores, key_padding_mask, attn_mask)
-        weights = attention_weights(queries, keys, masks, self.causal)
-        weights = ops.dropout(weights, self.dropout, self.training)
-        mixed = self.out_proj(attend(weights, values).flatten(start_dim=2))
+        shows_weights, drops = value is not None and need_weights, self.dropout and self.training
+        if self.causal and not (masks or shows_weights or drops):
+            mixed = causal_attention(queries, keys, values)
+        else:
+            weights = attention_weights(queries, keys, masks, 0 if self.causal else None)
+            weights = ops.dropout(weights, self.dropout, self.training)
+            mixed = attend(weights, values)
+        mixed = self.out_proj(mixed.flatten(start_dim=2))
         result: Tensor = mixed if self.batch_first else mixed.swapaxes(0, 1)
         if value is None:
             return result

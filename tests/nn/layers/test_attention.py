@@ -53,3 +53,12 @@ def test_dropout_thins_the_weights_only_in_training():
     whole, thinned = (cell.set_train(flag)(x, x, x)[1].asnumpy() for flag in (False, True))
     assert 0 < (thinned == 0).mean() < 1
     np.testing.assert_array_equal(thinned, np.where(thinned == 0, 0, 2 * whole))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(777, 777), (530, 300), (530, 600)])
+def test_long_causal_attention_in_runs_is_that_of_the_whole(queries, keys, mode):
+    cell = nn.MultiheadAttention(4, 2, batch_first=True, causal=True)
+    query, key = normal(1, queries, 4), normal(1, keys, 4, seed=1)
+    future = hiding(np.triu(np.ones((queries, keys)), 1))
+    expected, _ = formulas.attention(query, key, key, randomize(cell, float32), 2, future)
+    assert_float32_close(cell(*tensors([query, key])), expected)

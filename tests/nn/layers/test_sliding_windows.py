@@ -51,3 +51,18 @@ def test_ceil_mode_adds_no_window_that_holds_only_padding():
 def test_padding_can_be_left_out_of_a_mean():
     pool = nn.AvgPool1d(2, 2, "pad", 1, count_include_pad=False)
     assert pool(Tensor([[[1.0, 2.0, 4.0, 8.0]]])).tolist() == [[[1, 3, 8]]]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_wide_windows_give_their_mean_and_their_first_maximum(stride, mode):
+    x = np.random.default_rng(0).integers(6, size=(1, 1, 13, 15)).astype(float32)  # full of ties
+    padded = np.pad(x[0, 0], 3, constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (9, 7))[::stride, ::stride]
+    means = nn.AvgPool2d((9, 7), stride, "pad", 3, count_include_pad=False)(Tensor(x))
+    assert_float32_close(means[0, 0], np.nanmean(windows, (2, 3)))
+    wins = np.zeros_like(padded)
+    for row, column in np.ndindex(windows.shape[:2]):
+        down, across = divmod(np.nanargmax(windows[row, column]), 7)
+        wins[row * stride + down, column * stride + across] += 1
+    gradient = ops.grad(nn.MaxPool2d((9, 7), stride, "pad", 3))(Tensor(x))
+    assert gradient[0, 0].tolist() == wins[3:-3, 3:-3].tolist()
