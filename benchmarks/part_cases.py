@@ -303,7 +303,7 @@ EXTREMES = {
     "Conv2d-depthwise-21x21": image_case((5, 3, 37, 41), 80, lambda: conv(80, 80, 21, group=80)),
     "Conv2d-wide-and-tiny": image_case((5, 3, 3, 3), 900, lambda: conv(900, 800, 3)),
     "Conv2dTranspose-to-three": image_case(
-        (9, 3, 47, 51), 72, lambda: nn.Conv2dTranspose(72, 3, 5, 2)
+        (9, 3, 47, 51), 72, lambda: nn.Conv2dTranspose(72, 3, 5, 2, "pad", 2)
     ),
     "Conv1d-long-taps": Case((9, 1, 16_001), lambda: [conv(1, 20, 251, kind=nn.Conv1d)]),
     "MaxPool2d-13x13": image_case((9, 3, 21, 19), 200, lambda: nn.MaxPool2d(13, 1, "pad", 6)),

@@ -27,8 +27,10 @@ def awkward(dice, most):
 
 def convolution(x, dice):
     size, stride = dice.choice([1, 1, 3, 3, 4, 5, 7]), dice.choice([1, 1, 2, 3])
-    groups = dice.choice([1, 1, 1, x.shape[1], 2 - x.shape[1] % 2])
-    channels = groups * awkward(dice, max(2, 80 // groups))
+    groups = dice.choice([1, dice.choice([n for n in range(1, 81) if x.shape[1] % n == 0])])
+    channels = groups * dice.choice(
+        [dice.randint(1, 4), *[awkward(dice, max(2, 80 // groups))] * 2]
+    )
     if dice.random() < 0.2 and x.size * stride**2 < LARGEST:
         return nn.Conv2dTranspose(x.shape[1], channels, size, stride, group=groups)
     dilation = dice.choice([1, 1, 1, 2])
@@ -73,7 +75,7 @@ def group_norm(x, dice):
 
 KINDS = {
     (800, 600): [dense, dense, batch_norm, layer_norm, gate, pointwise],
-    (6, 330, 96): [dense, dense, attention, layer_norm, gate, pointwise],
+    (3, 700, 96): [dense, dense, attention, layer_norm, gate, pointwise],
     (16, 20, 60, 60): [*[convolution] * 3, pool, batch_norm, group_norm, gate, pointwise],
 }
 

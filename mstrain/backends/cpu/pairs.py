@@ -6,11 +6,8 @@ words as if they were float32, over half the depth.
 
 from __future__ import annotations
 
-from math import prod
-
 import numpy as np
 
-from mstrain.backends.cpu.machine import Machine
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array, bfloat16, float32, uint32
@@ -51,28 +48,16 @@ class PairedContract(p.Contract):
 pair, paired_contract = Pair("pair"), PairedContract("paired_contract")
 
 
-def contract(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
-    """The product by pairs, where the machine can and it pays."""
-    labels = Equation.parse(equation)
-    sizes = labels.sizes(left.shape, right.shape)
-    counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
-    if left.dtype != bfloat16 or not machine.multiplies_pairs or min(counts) < FEWEST_USES:
-        return None
-    if labels.innermost(sizes) in labels.batch:
-        return None
-    along = max(labels.summed[::-1], key=sizes.__getitem__)
-    factors = (
-        _paired(x, own.index(along), machine.lanes(float32))
-        for x, own in zip((left, right), labels, strict=False)
-    )
-    return paired_contract(*factors, equation=equation).astype(bfloat16)
+def contract(left: Tensor, right: Tensor, labels: Equation, lanes: int) -> Tensor:
+    along = max(labels.summed[::-1], key=labels.sizes(left.shape, right.shape).__getitem__)
+    left = _paired(left, labels.left.index(along), lanes)
+    right = _paired(right, labels.right.index(along), lanes)
+    return paired_contract(left, right, equation=str(labels)).astype(bfloat16)
 
 
 def _paired(x: Tensor, axis: int, lanes: int) -> Tensor:
     """Partners lie a vector apart, or else half the axis, so that both are read as vectors."""
-    if (size := x.shape[axis]) % 2:
-        ranges = tuple(map(range, x.shape))
-        x = p.pad(x, shape=with_size(x.shape, axis, size + 1), ranges=ranges, fill=0)
+    x = p.pad.around(x, (0, x.shape[axis] % 2), *[(0, 0)] * (x.ndim - axis - 1))
     half = x.shape[axis] // 2
     runs = x.reshape(with_size(x.shape, axis, -1, 2, half if half % lanes else lanes))
     low, high = (runs[(slice(None),) * (axis + 1) + (n,)] for n in range(2))

@@ -22,7 +22,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval, polyvander
 from mstrain.backends.cpu.machine import Machine
 from mstrain.compiler.transform import Matrix, transform, transposed
 from mstrain.core import primitives as p
-from mstrain.core.dtypes import Array, DType
+from mstrain.core.dtypes import HALVES, Array, DType
 from mstrain.core.primitives import Geometry
 from mstrain.core.shapes import Shape, ceil_div, round_up
 from mstrain.core.tensor import Tensor
@@ -79,7 +79,7 @@ def schemes_for(
     image: Shape, weight: Shape, geometry: Geometry, backward: bool, machine: Machine, dtype: DType
 ) -> Sequence[Scheme] | None:
     """The cheapest scheme for each axis, unless the direct form is cheaper still."""
-    if geometry.groups > 1 or geometry.dilation != (1, 1):
+    if geometry.groups > 1 or geometry.dilation != (1, 1) or dtype in HALVES:
         return None
     output = geometry.output_shape(image, weight)
     lanes = machine.lanes(dtype)

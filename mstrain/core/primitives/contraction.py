@@ -62,10 +62,6 @@ class Equation(NamedTuple):
                 )
         return sizes
 
-    def innermost(self, sizes: dict[str, int]) -> str:
-        """The result's last label that stands for more than one element, or else nothing."""
-        return next((label for label in self.result[::-1] if sizes[label] > 1), "")
-
     def __str__(self) -> str:
         return f"{self.left},{self.right}->{self.result}"
 
