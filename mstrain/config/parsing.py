@@ -80,7 +80,9 @@ class _Composer:
 
     def place_at(self, line_index: int) -> Place:
         source, line, folder = self._place
-        return self._place if line is None else Place(source, line_index + 1, folder)
+        if line is not None and line != line_index + 1:  # the values of one line share a place
+            self._place = Place(source, line_index + 1, folder)
+        return self._place
 
     def document(self) -> Entry:
         found = Entry(None, self._place)
@@ -107,12 +109,16 @@ class _Composer:
             raise place.error(f"YAML tags are not allowed; remove `{event.tag}`")
         if (length := len(getattr(event, "value", ""))) > MAX_TEXT:
             raise place.error(f"this value has over {MAX_TEXT:,} characters; is a quote left open?")
+        if isinstance(event, yaml.ScalarEvent):  # nearly all that a long config holds
+            self._count(1, length, depth, place)
+            entry = Entry(event.value if event.style else _scalar(event.value), place, event.value)
+            if event.anchor:
+                self._anchors[event.anchor] = _Anchored(entry, 1, length, 0)
+            return entry
         values, characters = self._values, self._characters
         deepest_before, self._deepest = self._deepest, depth
         self._count(1, length, depth, place)
-        if isinstance(event, yaml.ScalarEvent):
-            entry = Entry(event.value if event.style else _scalar(event.value), place, event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
+        if isinstance(event, yaml.SequenceStartEvent):
             entry = Entry(list(self._children(depth + 1)), place)
         else:
             entry = Entry(self._mapping(depth + 1), place)
@@ -151,7 +157,8 @@ class _Composer:
     def _count(self, values: int, characters: int, depth: int, place: Place) -> None:
         self._values += values
         self._characters += characters
-        self._deepest = max(self._deepest, depth)
+        if depth > self._deepest:
+            self._deepest = depth
         if self._values > MAX_VALUES:
             raise place.error(f"the config has over {MAX_VALUES:,} values, aliases included")
         if self._characters > MAX_BYTES:
@@ -161,10 +168,8 @@ class _Composer:
 
 
 def _scalar(text: str) -> Scalar:
-    if _INTEGER.fullmatch(text):
-        return int(text)
     if _FLOAT.fullmatch(text):
-        return float(text)
+        return int(text) if "." not in text and _INTEGER.fullmatch(text) else float(text)
     return _WORDS.get(text.lower(), text)
 
 

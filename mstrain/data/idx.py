@@ -1,6 +1,7 @@
 """The IDX format of MNIST: a type, a rank, big-endian sizes and then the values."""
 
 import gzip
+import os
 import struct
 import zlib
 from math import prod
@@ -19,8 +20,9 @@ _UNSIGNED_BYTES = b"\x00\x00\x08"
 def read_idx(path: Path, rank: int) -> Array:
     """The unsigned bytes, of `rank` dimensions, in a plain or `.gz` file."""
     header = struct.Struct(f">3sB{rank}I")
+    is_packed = path.suffix.lower() == ".gz"
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with gzip.open(path) if is_packed else path.open("rb") as file:
             kind, found_rank, *shape = header.unpack(file.read(header.size))
             if (kind, found_rank) != (_UNSIGNED_BYTES, rank):
                 raise UsageError(f"{path} is not an IDX file of bytes in {rank} dimensions")
@@ -28,14 +30,28 @@ def read_idx(path: Path, rank: int) -> Array:
                 raise UsageError(
                     f"{path} says it holds {prod(shape):,} bytes; 1 to {MAX_BYTES:,} are allowed"
                 )
+            if _is_surely_not_of(header.size + prod(shape), path, is_packed):
+                raise _broken_promise(path, prod(shape))
             content = bytearray()  # grows with what is there, whatever the header says
             while piece := file.read(min(PIECE_BYTES, prod(shape) + 1 - len(content))):
                 content += piece
     except (OSError, EOFError, zlib.error, struct.error) as error:
         raise UsageError(f"cannot read {path} ({error}); get the file again") from None
     if len(content) != prod(shape):
-        raise UsageError(
-            f"{path} does not hold the {prod(shape):,} bytes that its header promises;"
-            " get the file again"
-        )
+        raise _broken_promise(path, prod(shape))
     return np.frombuffer(content, np.uint8).reshape(shape)
+
+
+def _is_surely_not_of(size: int, path: Path, is_packed: bool) -> bool:
+    """What shows without reading. A gzip file ends with the size of its last member alone."""
+    if not is_packed:
+        return path.stat().st_size != size
+    with path.open("rb") as file:
+        file.seek(-4, os.SEEK_END)
+        return int.from_bytes(file.read(), "little") > size
+
+
+def _broken_promise(path: Path, size: int) -> UsageError:
+    return UsageError(
+        f"{path} does not hold the {size:,} bytes that its header promises; get the file again"
+    )
