@@ -12,12 +12,9 @@ from typing import Any, NamedTuple, get_type_hints
 
 def named_arguments(factory: Callable[..., Any]) -> Iterator[tuple[Parameter, Any]]:
     """Each with its annotation, but for those that a subclass gives to its base itself."""
-    functions, skipped = [factory], 0
-    if isinstance(factory, type):
-        functions = [vars(cls)["__init__"] for cls in factory.__mro__ if "__init__" in vars(cls)]
-        skipped = 1
+    skipped = isinstance(factory, type)  # `self`
     seen, touched, call = {"auto_prefix"}, set[str](), _BaseCall()
-    for function in filter(inspect.isfunction, functions):
+    for function in _constructors(factory):
         try:  # a dataclass may inherit fields whose types only another module knows
             annotated = factory if is_dataclass(factory) else function
             annotations = get_type_hints(annotated, include_extras=True)
@@ -25,7 +22,10 @@ def named_arguments(factory: Callable[..., Any]) -> Iterator[tuple[Parameter, An
             annotations = {}
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
         for position, parameter in enumerate(parameters):
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position < call.positional:
+            is_given = (
+                parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position < call.positional
+            )
+            if is_given and parameter.name not in call.quoted:
                 seen.add(parameter.name)
             by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if by_name and parameter.name not in seen:
@@ -38,8 +38,21 @@ def named_arguments(factory: Callable[..., Any]) -> Iterator[tuple[Parameter, An
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
         call = _base_call(function)
-        seen |= call.keywords
+        seen |= call.keywords - call.quoted
         touched |= call.touched
+
+
+def declared_defaults(factory: Callable[..., Any]) -> dict[str, Any]:
+    """What the signatures say, whatever a subclass gives to its base instead."""
+    signatures = map(inspect.signature, reversed(_constructors(factory)))
+    return {name: each.default for found in signatures for name, each in found.parameters.items()}
+
+
+def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:
+    functions: list[Any] = [factory]
+    if isinstance(factory, type):
+        functions = [vars(cls).get("__init__") for cls in factory.__mro__]
+    return [each for each in functions if inspect.isfunction(each)]
 
 
 class _BaseCall(NamedTuple):
@@ -49,6 +62,8 @@ class _BaseCall(NamedTuple):
     keywords: frozenset[str] = frozenset()
     touched: frozenset[str] = frozenset()
     """Names that it may supply in another way, as with `kwargs.setdefault("name", 1)`."""
+    quoted: frozenset[str] = frozenset()
+    """Names that it may take from `**kwargs` itself, as with `kwargs.pop("name")`."""
 
 
 def _base_call(constructor: Callable[..., Any]) -> _BaseCall:
@@ -56,9 +71,9 @@ def _base_call(constructor: Callable[..., Any]) -> _BaseCall:
         nodes = list(ast.walk(ast.parse(f"if True:\n{inspect.getsource(constructor)}")))
     except (OSError, SyntaxError):  # typed at a prompt, or generated
         return _BaseCall()
-    texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    keywords = {node.arg for node in nodes if isinstance(node, ast.keyword)}
-    touched = frozenset(name for name in texts | keywords if isinstance(name, str))
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    quoted = frozenset(each for each in constants if isinstance(each, str))
+    touched = quoted | {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
     calls = [
         node
         for node in nodes
@@ -69,4 +84,5 @@ def _base_call(constructor: Callable[..., Any]) -> _BaseCall:
     [call] = calls
     passes_self = not ast.unparse(call.func).startswith("super(")
     given = sum(not isinstance(each, ast.Starred) for each in call.args) - passes_self
-    return _BaseCall(given, frozenset(each.arg for each in call.keywords if each.arg), touched)
+    keywords = frozenset(each.arg for each in call.keywords if each.arg)
+    return _BaseCall(given, keywords, touched, quoted)

@@ -79,6 +79,8 @@ class Text(FileSource):
         return _windows(self._tokens(path, fitted["vocabulary"]), context, context, str(path))
 
     def _tokens(self, path: Path, vocabulary: str) -> Array:
+        if not isinstance(vocabulary, str):
+            raise UsageError("the run's run.json is damaged: its `data.vocabulary` is not text")
         token_of = np.full(sys.maxunicode + 1, -1, int32)
         token_of[[ord(each) for each in vocabulary]] = np.arange(len(vocabulary))
         with Spool((), int32) as spool:

@@ -104,12 +104,16 @@ def _as_rank(entry: Entry, modules: list[str], work: Callable[..., Value], tell:
     return work(validated(entry), tell)
 
 
-def _modules_of(config: Config) -> list[str]:
-    """Those that have registered the config's types, and that `plugins` may not name."""
+def components_of(config: Config) -> list[Component]:
     optimizer = config.optimizer
     rates = [optimizer.learning_rate, *(group.lr for group in optimizer.groups or ())]
     parts = [config.data, *(config.data.augment or ()), *config.network.walk(), config.loss]
-    specs = [each for each in (*parts, optimizer, *rates) if isinstance(each, Component)]
+    return [each for each in (*parts, optimizer, *rates) if isinstance(each, Component)]
+
+
+def _modules_of(config: Config) -> list[str]:
+    """Those that have registered the config's types, and that `plugins` may not name."""
+    specs = components_of(config)
     for spec in specs:
         if spec.factory.__module__ == "__main__":
             raise spec.entry.place.error(

@@ -1,8 +1,8 @@
 """What a run's JSON files must hold for commands to rely on them. Other keys are let through."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 _ABSENT: Any = None
 """The default of a key that may be left out, but may not be null."""
@@ -17,6 +17,11 @@ class _Column(_Record):
     dtype: str
 
 
+class _Moments(_Record):
+    mean: list[float] | float
+    std: list[float] | float
+
+
 class _Data(_Record):
     input: _Column
     label: _Column = _ABSENT
@@ -24,12 +29,43 @@ class _Data(_Record):
     class_names: list[str] | None
     label_scale: list[float] | None
     full_scale: float | None
+    normalize: _Moments = _ABSENT
+    crop_fraction: Annotated[float, Field(gt=0, le=1)] = _ABSENT
+
+
+class _TableData(_Data):
+    label_column: str | None
+    label_is_text: bool
+    delimiter: str
+    decimal: Literal[".", ","] | None
+    match_case: bool | None
+    numbers: list[str]
+    dates: dict[str, bool | None]
+    categories: dict[str, list[str]]
+    mean: list[float]
+    std: list[float]
+
+    @model_validator(mode="after")
+    def _has_moments_for_each_column(self) -> Self:
+        if not len(self.mean) == len(self.std) == len(self.numbers) + len(self.dates):
+            raise ValueError("each number and date needs a mean and a std")
+        return self
 
 
 class Manifest(_Record):
     steps: PositiveInt
     samples: dict[str, NonNegativeInt]
     data: _Data
+
+
+class _TableManifest(Manifest):
+    data: _TableData
+
+
+def form_of_manifest(manifest: dict[str, Any]) -> type[Manifest]:
+    """Only a table's keys are known: a plugin's source may keep a `mean` of any kind."""
+    data = manifest.get("data")
+    return _TableManifest if isinstance(data, dict) and "label_is_text" in data else Manifest
 
 
 class _Evaluation(_Record, extra="allow"):

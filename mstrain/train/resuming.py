@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from math import isclose
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.config import load, validated
+from mstrain.config.entry import Entry
+from mstrain.config.keys import plain
 from mstrain.config.merging import apply_override
 from mstrain.config.optimization import ScheduleSpec
+from mstrain.config.signatures import declared_defaults
 from mstrain.distributed import World
 from mstrain.errors import UsageError
 from mstrain.train import state
 from mstrain.train.checkpoints import Checkpoint, checkpoint_paths, newest_checkpoint
 from mstrain.train.experiment import Experiment, run_length
+from mstrain.train.ranks import components_of
 from mstrain.train.run_folder import CONFIG, MODEL, RunFolder
 from mstrain.train.run_writer import RunWriter
 
@@ -111,6 +115,8 @@ def _check_config(folder: RunFolder, experiment: Experiment) -> None:
     theirs = [item.plain() for item in plugins.items()] if plugins else []
     changes = list(_changes(theirs, list(now.plugins), "plugins"))
     if not changes:
+        defaults = {spec.type: declared_defaults(spec.factory) for spec in components_of(now)}
+        stored = _without_base_defaults(stored, now.written(), defaults)
         # Both are read alike, so that a default which a later release adds is no difference.
         earlier = replace(validated(apply_override(stored, "plugins=null")), plugins=now.plugins)
         changes = [x for x in _changes(earlier.written(), now.written()) if not x.is_allowed()]
@@ -126,6 +132,23 @@ def _check_config(folder: RunFolder, experiment: Experiment) -> None:
             f"cannot resume {folder.path} with fewer steps: it has {steps:,}, and `train.{key}`"
             f" now gives {experiment.steps:,}"
         )
+
+
+def _without_base_defaults(stored: Entry, now: Any, defaults: dict[str, dict[str, Any]]) -> Entry:
+    """0.1.0 wrote down a base class's default even where a plugin's subclass gave another value."""
+    if isinstance(stored.value, list) and isinstance(now, list):
+        items = zip(stored.value, chain(now, repeat(None)), strict=False)
+        return replace(stored, value=[_without_base_defaults(*each, defaults) for each in items])
+    now = _long_form(now)
+    if not (isinstance(stored.value, dict) and isinstance(now, dict)):
+        return stored
+    declared = defaults.get(now.get("type", ""), {})
+    kept = {
+        spelling: _without_base_defaults(item, now.get(item.key), defaults)
+        for spelling, item in stored.value.items()
+        if item.key in now or item.plain() != plain(declared.get(item.key))
+    }
+    return replace(stored, value=kept)
 
 
 def _changes(before: Any, after: Any, path: str = "") -> Iterator[_Change]:

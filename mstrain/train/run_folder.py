@@ -34,7 +34,7 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run's folder: it has no {MANIFEST}")
         manifest = self.read_json(MANIFEST)
         check_format(manifest.get("format"), self.path / MANIFEST)
-        return self._checked(MANIFEST, manifest, records.Manifest)
+        return self._checked(MANIFEST, manifest, records.form_of_manifest(manifest))
 
     def description(self) -> Description:
         """What the network knew of its data. With the config, it builds the network again."""

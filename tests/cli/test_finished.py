@@ -323,6 +323,17 @@ def test_a_value_of_the_wrong_kind_in_a_runs_file_is_named(orphan, name, before,
     assert f"{name} is damaged" in cli("eval", orphan, status=2).stderr
 
 
+@pytest.mark.parametrize("key", ["mean", "std", "numbers", "dates", "categories", "decimal"])
+@pytest.mark.parametrize("value", ["text", [[1]], {"a": 1}, [1.0] * 99])
+def test_a_damaged_encoding_of_a_table_is_named(classifier, tables, tmp_path, key, value):
+    run = shutil.copytree(classifier, tmp_path / "run")
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["data"][key] = value
+    (run / "run.json").write_text(json.dumps(manifest))
+    for arguments in ("predict", run, tables / "other.csv"), ("export", run):
+        assert "run.json is damaged" in cli(*arguments, "--out", tmp_path / "out", status=2).stderr
+
+
 def test_export_names_the_missing_extra(classifier, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     (line,) = cli("export", classifier, "--out", tmp_path / "a.onnx", status=2).stderr.splitlines()

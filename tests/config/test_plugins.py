@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mstrain
+from mstrain.errors import UsageError
 from tests.config.helpers import (
     command,
     experiment,
@@ -191,6 +193,51 @@ def test_what_a_subclass_gives_its_base_is_neither_asked_for_nor_written_down(bo
     run = trained("plugins=mine.py", "network.1={type: Seven, weight_init: ones}")
     again = experiment(config=run / "config.yaml").network.cells()[1]
     assert [each.asnumpy().tolist() for each in again.get_parameters()] == [[[1] * 5] * 7]
+
+
+def write_subclass_of_dense(body):
+    write(
+        "mine.py",
+        f"""
+        import mstrain
+
+        @mstrain.register
+        class Bare(mstrain.nn.Dense):
+            def __init__(self, **kwargs):
+                {body}
+        """,
+    )
+
+
+def test_an_argument_that_a_subclass_takes_from_kwargs_stays_a_key():
+    write_subclass_of_dense("super().__init__(has_bias=kwargs.pop('has_bias', False), **kwargs)")
+    for keys, count in ("", 1), (", has_bias: true", 2):
+        made = experiment("plugins=mine.py", f"network.1={{type: Bare, out_channels: 7{keys}}}")
+        assert len(made.network.cells()[1].trainable_params()) == count
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "kwargs['has_bias'] = False; super().__init__(**kwargs)",
+        "kwargs.setdefault('has_bias', False); super().__init__(**kwargs)",
+        "super().__init__(has_bias=False, **kwargs)",
+    ],
+)
+def test_a_run_resumes_whose_config_has_the_default_of_the_base_class(body):
+    write_subclass_of_dense(body)
+    overrides = "plugins=mine.py", "network.1={type: Bare, out_channels: 7}"
+    run = trained(*overrides)
+    text = (run / "config.yaml").read_text()
+    assert text.count("type: Bare") == 1
+
+    def resume_with(key):
+        (run / "config.yaml").write_text(text.replace("type: Bare", f"type: Bare, {key}"))
+        return mstrain.run("base.yaml", *overrides, out=run, resume=True)
+
+    assert resume_with("has_bias: true")["run_dir"] == str(run)
+    with pytest.raises(UsageError, match="weight_init` was"):
+        resume_with("weight_init: ones")
 
 
 @pytest.mark.parametrize(
