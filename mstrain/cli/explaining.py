@@ -8,7 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 from rich.table import Table
 
-from mstrain.cli.terminal import console, counted, literal, table
+from mstrain.cli.terminal import console, counted, literal, paragraph, table
 from mstrain.compiler import KernelSummary
 from mstrain.compiler.sharding import CollectiveSummary, TensorSummary
 from mstrain.train.inspection import StepExplanation
@@ -33,7 +33,7 @@ def show_step(step: StepExplanation) -> None:
     for number, kernel in enumerate(kernels, 1):
         if kernel.source is not None:
             output.print(f"\nKernel {number}", style="bold")
-            output.print(literal(kernel.source), soft_wrap=True)
+            output.print(paragraph(kernel.source, indent=""), soft_wrap=True)
     for shown in _tensor_table(step.tensors), _collective_table(step.collectives):
         if shown.row_count:
             output.print("", shown)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from mstrain.cli.terminal import console, literal, table
+from mstrain.cli.terminal import console, literal, paragraph, table
 from mstrain.config.catalogue import KeyListing, TypeListing, list_common_keys, list_types
 from mstrain.config.packaged import headline, packaged_files
 from mstrain.config.spelling import advice
@@ -44,7 +44,7 @@ def _show_kind(
 
 def _show_type(output: Console, listing: TypeListing, common: Sequence[KeyListing]) -> None:
     output.print(literal(f"{listing.name} ({listing.kind})", "bold cyan"))
-    output.print(literal(listing.summary))
+    output.print(paragraph(listing.summary, indent=""))
     shown = table("key", "value", "default")
     own = {key.name for key in listing.keys}
     for key in *listing.keys, *(each for each in common if each.name not in own):

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from mstrain.cli.terminal import console, literal, table
+from mstrain.cli.terminal import console, literal, paragraph, table
 from mstrain.cli.verdicts import show_divergence
 from mstrain.parity.results import Result, Results
 
@@ -71,17 +71,19 @@ def show_comparisons(results: Results) -> None:
 def _show_ending(output: Console, results: Results) -> None:
     for result in results:
         if result.status == "failed":
-            output.print(literal(f"\n{result.case.kind} {result.case.label}", "bold"))
+            output.print()
+            output.print(literal(f"{result.case.kind} {result.case.label}", "bold"))
             if result.verdict and result.verdict.divergence:
                 show_divergence(output, result.verdict, result.verdict.divergence)
             else:
-                reason = Text.assemble(("FAILED ", "bold red"), literal(result.reason))
+                reason = Text.assemble(("FAILED ", "bold red"), paragraph(result.reason))
                 output.print(reason, soft_wrap=True)
             _show_command(output, result)
     skips = {(r.reason, r.is_fatal): r for r in reversed(results) if r.status == "skipped"}
     for result in reversed(skips.values()):
         lead = "Skipped, and not optional" if result.is_fatal else "Skipped"
-        output.print(literal(f"\n{lead}: {result.reason}", "yellow"), soft_wrap=True)
+        output.print()
+        output.print(literal(f"{lead}: {result.reason}", "yellow"), soft_wrap=True)
         if result.is_fatal:
             _show_command(output, result)
     ending = ("PASSED ", "bold green") if results.passed else ("FAILED ", "bold red")

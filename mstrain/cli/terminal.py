@@ -10,7 +10,7 @@ from rich.text import Text
 
 PIPED_WIDTH = 160
 _CONTROL_CHARACTER = re.compile(
-    "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff"
+    "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
     "\u202a-\u202e\u2066-\u2069]"  # these reverse the text that follows
 )
 
@@ -28,6 +28,11 @@ def literal(text: object, style: str = "") -> Text:
     return Text(_CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], str(text)), style)
 
 
+def paragraph(text: str, indent: str = "    ") -> Text:
+    """As `literal`, for what has lines of its own. Indented, the later ones pass for no other."""
+    return Text(f"\n{indent}").join(map(literal, text.split("\n")))
+
+
 def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
     made = Table(box=None, header_style="bold", pad_edge=False)
     for header in headers:
@@ -36,7 +41,7 @@ def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
 
 
 def show_error(message: str) -> None:
-    line = Text.assemble(("error: ", "bold red"), literal(message))
+    line = Text.assemble(("error: ", "bold red"), paragraph(message))
     console(stderr=True).print(line, soft_wrap=True)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -40,7 +41,7 @@ def save_checkpoint(
     whatever `async_save` says, and an earlier one is intact until then.
     """
     _refuse_encryption(enc_key)
-    path = Path(ckpt_file_name).expanduser()
+    path = Path(expanduser(ckpt_file_name))
     if path.suffix.lower() not in (".ckpt", ".safetensors") and not path.is_dir():
         path = path.with_name(f"{path.name}.{choice('format', format, Format)}")
     chosen = [pair for pair in _named(save_obj) if choice_func is None or choice_func(pair[0])]

@@ -1,6 +1,7 @@
 """Named arrays in a file: safetensors, or MindSpore's `.ckpt` where the name ends so."""
 
 from collections.abc import Mapping
+from os.path import expanduser
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ def locate(source: str) -> Path:
     """The file that a path, a run's folder or a Hugging Face name stands for."""
     if hub.is_hub_name(source):
         return hub.fetch(source)
-    path = Path(source).expanduser()
+    path = Path(expanduser(source))
     if path.is_dir():
         if not (path / hub.WEIGHTS_FILE).is_file():
             raise UsageError(

@@ -78,10 +78,10 @@ def kind_named(name: str) -> Kind:
 
 
 def load_for(kind: Kind, path: Path, overrides: Sequence[str]) -> Config:
-    entry = merged(path, overrides)
     if kind.sharded:
         world()  # ranks that have joined show a mistake once
-    elif entry.get("parallel"):
+    entry = merged(path, overrides)
+    if not kind.sharded and entry.get("parallel"):
         entry = apply_override(entry, "parallel=null")
     return validated(entry)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from math import inf, prod
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -67,7 +68,7 @@ def default_sweep() -> Path:
 def read_sweep(path: Path) -> list[Case]:
     """Neighbours differ in their config, so they share no kernels when they run side by side."""
     try:
-        entry = parse_file(path.expanduser())
+        entry = parse_file(Path(expanduser(path)))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if entry.get("network") or entry.get("extends"):

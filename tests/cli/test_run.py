@@ -115,3 +115,11 @@ def test_a_tilde_that_no_shell_expands_is_the_home_folder(run, tmp_path, monkeyp
     (tmp_path / "home/sweep.yaml").write_text("{configs: ../experiment.yaml, compare: cpu-vs-gpu}")
     refused = CliRunner().invoke(main, ["parity", "~/sweep.yaml", "--junit=~/sweep.yaml"])
     assert f"would overwrite {tmp_path / 'home/sweep.yaml'}" in refused.stderr
+
+
+def test_a_line_break_in_a_name_forges_no_line(run):
+    shown = run(LINE, "--out=job\nPASSED").stdout
+    assert "job\\nPASSED" in shown
+    refused = CliRunner().invoke(main, ["parity", "~no such user\nPASSED"])
+    assert refused.exit_code == 2
+    assert "\nPASSED" not in shown + refused.stderr

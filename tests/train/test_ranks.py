@@ -114,6 +114,7 @@ def test_ranks_show_a_syntax_error_once_and_a_lone_process_waits_for_nobody():
     Path("lone.yaml").write_text("network: [")
     for ranks in (
         ["-n", "2", *command("run", "broken.yaml")],
+        ["-n", "2", *command("compare", "sharded-vs-single", "lone.yaml")],
         [*command("run", "lone.yaml"), ":", sys.executable, "-c", "pass"],
     ):
         result = subprocess.run([mpiexec, *ranks], capture_output=True, text=True, timeout=60)
