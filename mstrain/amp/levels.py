@@ -1,6 +1,6 @@
 """What each amp level asks of each cell and operation."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from mstrain.core.dtypes import HALVES, DType, as_dtype, float16, float32
@@ -74,7 +74,11 @@ def _casting(cell: Cell, level: str, half: DType) -> Casting | None:
 
 @cache
 def _whitelist(half: DType) -> Precision:
-    return lambda operation: half if operation in PRODUCTS or operation == "relu" else float32
+    return partial(_whitelisted, half)
+
+
+def _whitelisted(half: DType, operation: str) -> DType:
+    return half if operation in PRODUCTS or operation == "relu" else float32
 
 
 @cache

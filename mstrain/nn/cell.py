@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from textwrap import indent
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -38,7 +39,11 @@ class Casting(NamedTuple):
 
 @cache
 def everything_in(dtype: DType) -> Precision:
-    return lambda _: dtype
+    return partial(_always, dtype)  # unlike a lambda, this can be pickled
+
+
+def _always(dtype: DType, operation: str) -> DType:
+    return dtype
 
 
 def cast_floats(tree: Any, dtype: DType) -> Any:
@@ -290,19 +295,20 @@ class Cell(Observed):
 
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
         if recurse:
-            self._refuse_strays()
+            self._warn_of_strays()
         return [each for each in self.get_parameters(recurse) if each.requires_grad]
 
-    def _refuse_strays(self) -> None:
-        """Weights that only a plain list, tuple or dict holds would never be trained or saved."""
+    def _warn_of_strays(self) -> None:
+        """No error, since a plain list is also the way to keep a teacher or a parent out."""
         members = set(self.get_parameters())
         for _, cell in self.cells_and_names():
             for name, value in object.__getattribute__(cell, "__dict__").items():
                 if any(each.requires_grad and each not in members for each in _held_plainly(value)):
-                    raise UsageError(
+                    warnings.warn(
                         f"{type(cell).__name__}.{name} is a plain {type(value).__name__}, so the"
-                        " weights in it do not belong to the network and would not be trained;"
-                        " use nn.CellList or ParameterTuple, or set their requires_grad to False"
+                        " weights in it do not belong to the network and are neither trained nor"
+                        " saved with it; if they should be, use nn.CellList or ParameterTuple",
+                        stacklevel=1,  # so that it shows once, whoever asks
                     )
 
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:

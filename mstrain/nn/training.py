@@ -94,11 +94,15 @@ class TrainOneStepCell(Cell):
         return totals[0], totals[1:]
 
     def _gradients(self, inputs: Sequence[Any], sens: Tensor | float) -> tuple[Any, Any]:
-        weights = self.optimizer.parameters
+        weights, is_traced = self.optimizer.parameters, scope.trace is not None
+        # In pynative mode, a network may pass over a later batch by returning a constant.
+        must_depend = is_traced or "_has_learned" not in vars(self)
         gradient = Gradient(
-            self.network, None, weights, sens_param=True, with_value=True, must_depend=True
+            self.network, None, weights, sens_param=True, with_value=True, must_depend=must_depend
         )
         loss, gradients = gradient(*inputs, sens)
+        if not is_traced:
+            vars(self)["_has_learned"] = True
         return loss, [each.astype(widened(each.dtype)) for each in gradients]
 
     def _update(self, gradients: Sequence[Tensor]) -> None:

@@ -62,7 +62,7 @@ def _number(name: str, value: Any) -> float:
 
 def flag(name: str, value: Any) -> bool:
     """True or False. Any word would count as true, also one that was meant for another argument."""
-    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+    if not isinstance(value, Integral | np.bool_ | None) or value not in (0, 1, None):
         raise UsageError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 

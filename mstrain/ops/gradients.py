@@ -120,6 +120,8 @@ class Gradient:
             raise UsageError("with sens_param, the last argument weights the outputs; pass it")
         sens = arguments.pop() if self.sens_param else 1
         inputs = self._isolate_inputs(arguments)
+        if self.weights is None and self.positions != "all":
+            _require_a_float(tensors_in(inputs), self.positions)
         weights = [weight for weight in tensors_in(self.weights) if weight.requires_grad]
         sources = [*tensors_in(inputs), *weights]
         tape = Tape(sources)
@@ -160,12 +162,6 @@ class Gradient:
                     f"argument {position} is differentiated, so it must be given by position"
                     " and hold a Tensor"
                 )
-            dtypes = {each.dtype for each in tensors_in(arguments[position])}
-            if dtypes.isdisjoint(FLOATS) and self.positions != "all" and self.weights is None:
-                raise UsageError(
-                    f"argument {position} is {dtypes.pop()}, which has no gradient; make it a"
-                    " float, as in Tensor(3.0), or leave it out of grad_position"
-                )
             arguments[position] = map_tensors(primitives.identity, arguments[position])
             return arguments[position]
 
@@ -177,6 +173,14 @@ class Gradient:
             case "all":
                 return tuple(isolate(at) for at, each in enumerate(arguments) if tensors_in(each))
         return None
+
+
+def _require_a_float(inputs: list[Tensor], positions: object) -> None:
+    if inputs and FLOATS.isdisjoint(each.dtype for each in inputs):
+        raise UsageError(
+            f"argument {positions} is {inputs[0].dtype}, which has no gradient; make it a float,"
+            " as in Tensor(3.0), or choose another grad_position"
+        )
 
 
 def _seeds(outputs: list[Tensor], sens: Any) -> list[Tensor]:

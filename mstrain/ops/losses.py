@@ -98,7 +98,7 @@ def cross_entropy(
             raise ShapeError(f"{classes} classes need as many weights, not shape {weight.shape}")
         weight = weight.reshape(with_size((1,) * input.ndim, axis, classes))
     if target.shape == input.shape:
-        if classes == 1:
+        if classes == 1 and input.size > 1:  # a batch of one, set against itself, is no mistake
             raise ShapeError(
                 f"logits of shape {input.shape} have one class on axis {axis}, so the loss would"
                 " always be 0; for one logit a sample, use BCEWithLogitsLoss"

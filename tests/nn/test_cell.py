@@ -1,7 +1,11 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 from mstrain import Parameter, ParameterTuple, Tensor, float16, float32, int32, nn, runtime
+from mstrain.amp.levels import apply_level
 from mstrain.errors import UsageError
 
 
@@ -130,11 +134,11 @@ def test_repr_shows_the_tree():
 
 @pytest.mark.parametrize("hold", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}])
 @pytest.mark.parametrize("make", [lambda: nn.Dense(1, 1, has_bias=False), lambda: Parameter(1.0)])
-def test_weights_in_a_plain_container_are_not_left_untrained(hold, make):
+def test_weights_in_a_plain_container_are_named_and_stay_out(hold, make):
     item = make()
     net = Holds(inner=Holds(items=hold(item)))
-    with pytest.raises(UsageError, match=r"Holds\.items is a plain"):
-        net.trainable_params()
+    with pytest.warns(UserWarning, match=r"Holds\.items is a plain"):
+        assert net.trainable_params() == []
     net.home = item
     assert len(net.trainable_params()) == 1
     del net.home
@@ -164,3 +168,13 @@ def test_a_parameters_data_is_read_but_not_assigned():
     with pytest.raises(AttributeError, match="data"):
         weight.data = Tensor(2.0)
     assert weight.data.item() == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("level", [None, "O1", "O2", "auto"])
+def test_a_copy_keeps_its_precision(duplicate, level, mode):
+    net = nn.SequentialCell(nn.Dense(3, 2), nn.Tanh())
+    x = Tensor([[0.1, 0.2, 0.3]])
+    whole = net(x).tolist()
+    apply_level(net, level, "bfloat16") if level else net.to_float("bfloat16")
+    assert duplicate(net)(x).tolist() == net(x).tolist() != whole

@@ -151,6 +151,11 @@ def test_an_integer_argument_has_no_gradient_to_ask_for(mode):
     with pytest.raises(UsageError, match="argument 0 is int64"):
         grad(lambda x: x * x)(Tensor(3))
     assert values(ops.GradOperation(get_all=True)(ops.mul)(X, Tensor(3))) == (3, 0)
+    assert values(grad(ops.mul, (0, 1))(X, Tensor(3))) == (3, 0)
+
+
+def test_a_batch_of_one_may_be_set_against_itself():
+    assert ops.cross_entropy(Tensor([[2.0]]), ops.eye(1)).item() == 0
 
 
 @pytest.mark.parametrize("sens", [(3.0, Tensor(1.0)), (np.float32(3), 1)])

@@ -160,3 +160,13 @@ def test_a_rate_that_no_parameter_uses_cannot_be_set(wrapped, mode, weight):
     optimizer.learning_rate_group_0 = RATES["list"](4.0)
     optimizer(ONE)
     assert weight.item() == -4
+
+
+def test_a_network_may_pass_over_a_batch_with_a_constant():
+    class Choosy(nn.Dense):
+        def construct(self, x):
+            return super().construct(x).sum() if x.item() else Tensor(0.0)
+
+    net = Choosy(1, 1, weight_init="ones", has_bias=False)
+    step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.25))
+    assert [step(Tensor([[x]])).item() for x in (1.0, 0.0, 1.0)] == [1, 0, 0.75]
