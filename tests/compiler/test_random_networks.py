@@ -132,3 +132,17 @@ def test_a_mean_that_follows_a_chained_product_covers_all_its_blocks(shape):
         return x * x.mean((2, 3), True)
 
     assert_like_reference(excited, normal(*shape), CpuExecutor(threads=2))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.T @ x, (500_009, 4)),
+        (lambda x: x / x.mean(1, True), (4, 262_147, 3)),
+    ],
+    ids=["product", "chained mean"],
+)
+def test_long_sums_of_like_terms_do_not_drift(function, shape, threads):
+    executor = CpuExecutor(replace(host(), l2_bytes=1 << 20), threads)
+    assert_like_reference(function, np.full(shape, 0.1, float32), executor)

@@ -15,6 +15,8 @@ SMALLEST_SHARED_WORK = 150_000
 TASKS_PER_THREAD = 4
 FEWEST_TERMS = 64
 """A part of a reduction has at least this many terms, so that the parts stay small beside it."""
+MOST_TERMS = 4096
+"""Added one by one to a total in a chain. The rounding error grows with their number."""
 
 
 def task_count(kernel: Kernel) -> int:
@@ -41,20 +43,30 @@ def with_box(blocks: Sequence[int], axes: Iterable[int], sizes: Iterable[int]) -
 
 def nest_blocks(kernel: Kernel, machine: Machine, threads: int) -> Shape:
     """Blocks for a kernel without a product: enough for all threads, each within the cache."""
-    extents, width = kernel.extents, strip_width(kernel, machine)
+    extents = kernel.extents
     if kernel.size * kernel.cost < SMALLEST_SHARED_WORK:
         return extents
     budget = min(ceil_div(kernel.size, threads * TASKS_PER_THREAD), machine.l2_bytes // 32)
     budget = max(budget, SMALLEST_SHARED_WORK // kernel.cost // TASKS_PER_THREAD)
-
-    def boxed(blocks: Shape, reduced: bool, points: int) -> Shape:
-        axes = [axis for axis, flag in enumerate(kernel.reduced) if flag == reduced]
-        multiple = width if kernel.reduced[-1] == reduced else 1
-        return with_box(blocks, axes, box([extents[axis] for axis in axes], points, multiple))
-
-    blocks = extents
+    width, blocks = strip_width(kernel, machine), extents
     if kernel.passes == 1 and not kernel.accumulates:
         beside = 1 if kernel.reduced[-1] else extents[-1]
-        blocks = boxed(blocks, True, max(FEWEST_TERMS, budget // beside))
+        blocks = _boxed(kernel, blocks, True, max(FEWEST_TERMS, budget // beside), width)
     terms = prod(size for size, flag in zip(blocks, kernel.reduced, strict=True) if flag)
-    return boxed(blocks, False, budget // terms)
+    return _boxed(kernel, blocks, False, budget // terms, width)
+
+
+def slice_blocks(kernel: Kernel, machine: Machine) -> Shape:
+    """Blocks for one slice of a chain's kernel without a product. Only long sums are cut."""
+    if kernel.passes > 1:
+        return kernel.extents
+    width = strip_width(kernel, machine)
+    totals = min(width, kernel.extents[-1]) if kernel.reduced[-1] else 1
+    return _boxed(kernel, kernel.extents, True, MOST_TERMS * totals, width)
+
+
+def _boxed(kernel: Kernel, blocks: Shape, reduced: bool, points: int, width: int) -> Shape:
+    """`blocks`, with a box of about so many points along the reduced axes, or else the kept."""
+    axes = [axis for axis, flag in enumerate(kernel.reduced) if flag == reduced]
+    multiple = width if kernel.reduced[-1] == reduced else 1
+    return with_box(blocks, axes, box([kernel.extents[axis] for axis in axes], points, multiple))

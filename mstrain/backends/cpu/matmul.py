@@ -74,7 +74,7 @@ class TiledProduct:
         self.sum_rows = Rows(builder, tiling, strides)
 
     def emit(self, block: Block, next_block: Block, continues: Integer = 0) -> None:
-        """The block's sums. If `continues` is positive, they start from the destination's."""
+        """The block's sums. If `continues` is positive, they are added to the destination's."""
         product, kept = self.product, self.tiling.destination
         left, right = self._corner(product.left, block), self._corner(product.right, block)
         sums = self._corner(kept.access, block) if kept else self.scratch
@@ -183,13 +183,14 @@ class TiledProduct:
                     for vector in range(tile.vectors)
                 ]
                 totals = [builder.variable(self._zeros()) for _ in places]
-                if not (isinstance(begun, int) and begun == 0):
-                    with builder.when(builder.integer(begun) > 0):
-                        for total, place in zip(totals, places, strict=True):
-                            total.value = place.load(tile.lanes)
                 if self.fetcher:
                     self.fetcher.before_tile()
                 self._accumulate(totals, starts, right + column * panel_step, axes)
+                # Earlier sums come last: terms added to them one by one would be rounded away.
+                if not (isinstance(begun, int) and begun == 0):
+                    with builder.when(builder.integer(begun) > 0):
+                        for total, place in zip(totals, places, strict=True):
+                            total.value += place.load(tile.lanes)
                 for total, place in zip(totals, places, strict=True):
                     place.store(total.value)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from mstrain.backends.cpu.blocking import nest_blocks
+from mstrain.backends.cpu.blocking import nest_blocks, slice_blocks
 from mstrain.backends.cpu.builder import CACHE_LINE
 from mstrain.backends.cpu.chains import Chainer
 from mstrain.backends.cpu.decomposition import decomposed
@@ -43,7 +43,8 @@ class CpuTarget:
 
     def schedule(self, kernel: Kernel) -> list[Kernel]:
         if kernel.chain:
-            blocks = self._blocks(one_slice(kernel)[0], 1) if kernel.product else kernel.extents[2:]
+            piece = one_slice(kernel)[0]
+            blocks = self._blocks(piece, 1) if kernel.product else slice_blocks(piece, self.machine)
             kernel = replace(kernel, blocks=(1, 1, *blocks))
             return [kernel if part_count(kernel) == 1 else with_running_totals(kernel)]
         kernel = replace(kernel, blocks=self._blocks(kernel, self.threads))
