@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from platformdirs import user_cache_path
 
@@ -36,10 +35,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return content
     content = build()
     digest = _digest(key, content)
-    with suppress(OSError), NamedTemporaryFile(dir=folder, suffix=SUFFIX) as file:
-        file.write(digest + content)
-        file.flush()
-        os.replace(file.name, path)
+    with suppress(OSError):
+        _write_whole(path, digest + content)
     # The digest serves as a dice throw, so processes need no shared count of what they wrote.
     if int.from_bytes(digest) % BYTES_BETWEEN_TRIMS < len(content):
         _trim(folder)
@@ -60,6 +57,16 @@ def source_digest(*folders: Path) -> str:
 
 def _digest(key: str, content: bytes) -> bytes:
     return sha256(key.encode() + content).digest()
+
+
+def _write_whole(path: Path, entry: bytes) -> None:
+    partial = path.with_stem(os.urandom(8).hex())
+    try:
+        partial.touch(0o600)
+        partial.write_bytes(entry)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _trim(folder: Path) -> None:

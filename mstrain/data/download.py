@@ -44,6 +44,7 @@ def download(file: Published, base_url: str, folder: Path) -> Path:
     if file.is_at(path := folder / file.name):
         return path
     from http.client import HTTPException
+    from urllib.error import HTTPError
     from urllib.request import urlopen
 
     url = base_url + file.name
@@ -56,6 +57,8 @@ def download(file: Published, base_url: str, folder: Path) -> Path:
                 while copy.tell() <= file.size and (piece := response.read(PIECE_BYTES)):
                     copy.write(piece)
         except (OSError, HTTPException) as error:
+            if isinstance(error, HTTPError):
+                error.close()  # it holds the connection
             raise RunError(f"cannot download {url} ({error}); {way_out}") from None
         if not file.is_at(partial):
             raise RunError(f"{url} does not have the published checksum; {way_out}")

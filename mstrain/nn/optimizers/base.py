@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -173,8 +172,7 @@ class Optimizer(Cell):
         return source[self.global_step] if source.ndim else source.value()
 
 
-@dataclass(frozen=True)  # equal checks are counted together
-class _ListCheck:
+class _ListCheck(NamedTuple):  # equal checks are counted together
     """Raises if a list of learning rates is too short for the coming steps."""
 
     step: Parameter
