@@ -162,7 +162,7 @@ class Optimizer(Cell):
         sources = {name: getattr(self, name) for name in dict.fromkeys(self._rate_names)}
         lengths = [len(each) for each in sources.values() if isinstance(each, Tensor) and each.ndim]
         if lengths:
-            require(_ListCheck(self.global_step, min(lengths), advances))
+            require(_ListCheck(self.global_step, min(lengths), advances))  # type: ignore[arg-type]
         rates = {name: self._rate(source) for name, source in sources.items()}
         return tuple(rates[name] for name in self._rate_names)
 
