@@ -43,7 +43,7 @@ WORDS = np.array(["north", "south", "east", "west", "middle"])
 
 
 def packaged_digits(folder, count):
-    from mstrain.data.digits import TABLE
+    from mstrain.data.sources.digits import TABLE
 
     (folder / TABLE.name).write_bytes(TABLE.read_bytes())
     return {}
@@ -364,7 +364,7 @@ def measured(server, options, *job):
 
 
 def show(names, peer, ours, options):
-    from mstrain.data.ahead import cores
+    from mstrain.data.prefetch import cores
 
     print(f"Milliseconds on {cores()} cores, as peer / mstrain (mstrain over peer). The first two")
     print("include loading, and pandas's first is `read_csv` alone. The DataLoader's are its best")

@@ -14,7 +14,7 @@ import mstrain as ms
 from mstrain import amp, models, nn, ops
 from mstrain.core.registry import lookup, registered
 from mstrain.core.shapes import Spec
-from mstrain.train.probing import probe
+from mstrain.train.build.shape_inference import probe
 
 RATE = 1e-4
 """So small that no case diverges, however long it is timed."""

@@ -16,7 +16,7 @@ import click
 
 import mstrain
 from mstrain.config import load
-from mstrain.train.experiment import assembled
+from mstrain.train.build.experiment import assembled
 
 BATCH = 64
 CASES = {"lenet5": ([1, 28, 28], 60_000, 900), "resnet20": ([3, 32, 32], 10_000, 30)}

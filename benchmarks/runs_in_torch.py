@@ -18,7 +18,7 @@ from with_torch import TransformerBlock, tensor
 
 from mstrain.config import load
 from mstrain.config.packaged import packaged_files
-from mstrain.train.experiment import assembled
+from mstrain.train.build.experiment import assembled
 
 
 def fashion(experiment):

@@ -17,7 +17,7 @@ _MEMBERS = {
     ),
     "mstrain.interchange": "load_checkpoint load_param_into_net save_checkpoint",
     "mstrain.ops": "grad value_and_grad",
-    "mstrain.train": "run",
+    "mstrain.train.run": "run",
 }
 _HOMES = {name: module for module, names in _MEMBERS.items() for name in names.split()}
 

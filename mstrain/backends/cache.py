@@ -51,7 +51,7 @@ def is_cached(key: str) -> bool:
 @cache
 def source_digest(*folders: Path) -> str:
     """Changes whenever the code that emits kernels does."""
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
     return sha256(b"".join(sources)).hexdigest()
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from mstrain.cli.terminal import console, counted, literal, table
-from mstrain.train.experiment import Experiment
-from mstrain.train.inspection import CellSummary
+from mstrain.train.build.dry_run import CellSummary
+from mstrain.train.build.experiment import Experiment
 
 
 def show_cells(experiment: Experiment, cells: Sequence[CellSummary]) -> None:

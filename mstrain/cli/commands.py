@@ -32,12 +32,12 @@ def run(
     config: Path, overrides: tuple[str, ...], out: Path | None, resume: bool, as_json: bool
 ) -> None:
     """Train, evaluate and save a network."""
-    from mstrain import train
     from mstrain.cli.progress import watching
     from mstrain.cli.summary import show_summary
+    from mstrain.train.run import run as train
 
-    with working(), watching() as watcher:
-        summary = train.run(config, *overrides, out=out, resume=resume, watcher=watcher)
+    with working(), watching() as callback:
+        summary = train(config, *overrides, out=out, resume=resume, callback=callback)
     if not speaks():
         return
     if as_json:
@@ -54,9 +54,9 @@ def check(config: Path, overrides: tuple[str, ...]) -> None:
     from mstrain.cli.terminal import console, literal
     from mstrain.config import load
     from mstrain.runtime.context import planning_only
-    from mstrain.train.experiment import assembled
-    from mstrain.train.inspection import summarize_cells
-    from mstrain.train.memory import check_memory
+    from mstrain.train.build.dry_run import summarize_cells
+    from mstrain.train.build.experiment import assembled
+    from mstrain.train.build.memory_check import check_memory
 
     with working(), planning_only(), assembled(load(config, overrides)) as experiment:
         cells = summarize_cells(experiment)
@@ -79,8 +79,8 @@ def explain(
     from mstrain.cli.explaining import as_json_object, show_step
     from mstrain.config import load
     from mstrain.runtime.context import planning_only
-    from mstrain.train.experiment import assembled
-    from mstrain.train.inspection import explain_step
+    from mstrain.train.build.dry_run import explain_step
+    from mstrain.train.build.experiment import assembled
 
     device = nullcontext() if profile else planning_only()
     with working(), device, assembled(load(config, overrides)) as experiment:
@@ -129,8 +129,8 @@ def schema(plugins: tuple[str, ...]) -> None:
 
 
 def _load_plugins(plugins: tuple[str, ...]) -> None:
-    from mstrain.config.entry import Entry, Place
+    from mstrain.config.located import Entry, Location
     from mstrain.config.plugins import load_plugins
 
     with working():
-        load_plugins(Entry.of(plugins, Place("--plugin")))
+        load_plugins(Entry.of(plugins, Location("--plugin")))

@@ -14,8 +14,8 @@ from mstrain.cli.program import FAILED, UserPath, main, print_json, speaks, take
 from mstrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from mstrain.parity.results import Results
-    from mstrain.parity.sweep import Case
+    from mstrain.parity.sweep.cases import Case
+    from mstrain.parity.sweep.results import Results
 
 _REPORT = UserPath(dir_okay=False)
 
@@ -67,9 +67,9 @@ def compare(
 
     With no CONFIG, the packaged ones that suit KIND are compared.
     """
+    from mstrain.parity.checks.tolerances import Tolerances
     from mstrain.parity.kinds import configs_for, kind_named
-    from mstrain.parity.sweep import Case
-    from mstrain.parity.tolerances import Tolerances
+    from mstrain.parity.sweep.cases import Case
 
     chosen, tolerances = kind_named(kind), Tolerances(rtol, atol)
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
@@ -142,8 +142,8 @@ def parity(
     With no SWEEP, the packaged one is run.
     """
     from mstrain.cli.sweeps import show_grid
-    from mstrain.parity import reports
-    from mstrain.parity.sweep import default_sweep, read_sweep
+    from mstrain.parity.sweep import reports
+    from mstrain.parity.sweep.cases import default_sweep, read_sweep
 
     sweep = sweep or default_sweep()
     cases, (part, parts) = read_sweep(sweep), shard
@@ -164,7 +164,7 @@ def parity(
 
 def _run(cases: Sequence[Case], jobs: int | None) -> Results:
     from mstrain.cli.sweeps import watching_cases
-    from mstrain.parity.workers import run_cases
+    from mstrain.parity.sweep.workers import run_cases
 
     with watching_cases(len(cases)) as finished:
         return run_cases(cases, jobs, finished)

@@ -77,14 +77,14 @@ def _config_in(given: Mapping[str, Any]) -> Path:
 
 def _dotted_keys(context: click.Context, typed: str) -> Iterable[str]:
     """The keys under what is typed so far, and theirs, so that a shell stops at the next dot."""
-    from mstrain.config.entry import Entry, Place
+    from mstrain.config.located import Entry, Location
     from mstrain.config.merging import read_config
     from mstrain.config.navigation import Navigator
 
     try:
         config = read_config(_config_in(context.params))
     except UsageError:
-        config = Entry({}, Place(""))
+        config = Entry({}, Location(""))
     navigator, (*path, start) = Navigator(config), typed.split(".")
     keys = [key for key in navigator.keys_under(path) if key.startswith(start) and key != "extends"]
     if len(keys) == 1 and (inner := navigator.keys_under([*path, *keys])):

@@ -11,7 +11,7 @@ from rich.table import Table
 from mstrain.cli.terminal import console, counted, literal, paragraph, table
 from mstrain.compiler import KernelSummary
 from mstrain.compiler.sharding import CollectiveSummary, TensorSummary
-from mstrain.train.inspection import StepExplanation
+from mstrain.train.build.dry_run import StepExplanation
 
 KINDS_IN_WORDS = {"call": "library call", "transform": "Winograd transform"}
 

@@ -38,7 +38,7 @@ def evaluate(
 ) -> None:
     """Measure a finished run on its own evaluation data, or on other data."""
     from mstrain.cli.terminal import counted, metrics
-    from mstrain.train.finished import evaluate_run
+    from mstrain.inference.load import evaluate_run
 
     with working():
         result = evaluate_run(run, overrides, data, allow_plugins)
@@ -59,7 +59,7 @@ def predict(
 ) -> None:
     """Write a prediction for each row or image of INPUT."""
     from mstrain.cli.terminal import counted
-    from mstrain.train import prediction
+    from mstrain.inference import predict as prediction
 
     with working():
         rows = prediction.predict(run, source, out, overrides, allow_plugins)
@@ -73,7 +73,7 @@ def predict(
 @_takes_trust
 def export(run: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool) -> None:
     """Write a finished run's network as ONNX, for any batch size."""
-    from mstrain.train import exporting
+    from mstrain.inference import export as exporting
 
     with working():
         ports = exporting.export(run, out, overrides, allow_plugins)
@@ -87,7 +87,7 @@ def export(run: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool
 @_writes("html")
 def report(runs: tuple[Path, ...], out: Path) -> None:
     """Write one page with the runs' curves, confusion matrices and config differences."""
-    from mstrain.train.report import write_report
+    from mstrain.report import write_report
 
     with working():
         write_report(runs, out)

@@ -8,7 +8,7 @@ from rich.text import Text
 from mstrain.cli.terminal import console, literal, paragraph, table
 from mstrain.config.catalogue import KeyListing, TypeListing, list_common_keys, list_types
 from mstrain.config.packaged import headline, packaged_files
-from mstrain.config.spelling import advice
+from mstrain.config.suggestions import advice
 from mstrain.errors import UsageError
 
 

@@ -15,9 +15,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from mstrain.cli.terminal import console, counted, literal, metrics
-from mstrain.train.experiment import Experiment
-from mstrain.train.inspection import count_parameters
-from mstrain.train.watcher import Status, Watcher
+from mstrain.train.build.dry_run import count_parameters
+from mstrain.train.build.experiment import Experiment
+from mstrain.train.callbacks import Callback, Status
 
 BAR_WIDTH = 40
 SECONDS_BETWEEN_PLAIN_LINES = 10.0
@@ -25,7 +25,7 @@ MOST_QUICK_EPOCH_LINES = 20
 """With more epochs than this, at most one a second gets a line."""
 
 
-class LineWatcher(Watcher):
+class LineCallback(Callback):
     """A line for each epoch, and one now and then within long ones."""
 
     def __init__(self, output: Console) -> None:
@@ -81,7 +81,7 @@ class LineWatcher(Watcher):
         self._last_line = monotonic()
 
 
-class LiveWatcher(LineWatcher):
+class LiveCallback(LineCallback):
     """The epochs' lines above a bar. It draws when told to, as a thread would slow the steps."""
 
     def __init__(self, live: Live) -> None:
@@ -100,10 +100,10 @@ class LiveWatcher(LineWatcher):
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
+def watching() -> Iterator[Callback]:
     output = console(stderr=True)
     if output.is_interactive:
         with Live(console=output, auto_refresh=False, transient=True) as live:
-            yield LiveWatcher(live)
+            yield LiveCallback(live)
     else:
-        yield LineWatcher(output)
+        yield LineCallback(output)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mstrain.cli.curve import draw_curve
 from mstrain.cli.terminal import console, counted, literal, metrics
-from mstrain.train.run_folder import RunFolder
+from mstrain.runs.folder import RunFolder
 
 CURVE_WIDTH, CURVE_HEIGHT = 64, 9
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from mstrain.cli.terminal import console, literal, paragraph, table
 from mstrain.cli.verdicts import show_divergence
-from mstrain.parity.results import Result, Results
+from mstrain.parity.sweep.results import Result, Results
 
 STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 

@@ -11,10 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from mstrain.cli.terminal import console, counted, literal, table
-from mstrain.parity.checks import PHASES, Check
+from mstrain.parity.checks.fp16_range import RangeProblem
+from mstrain.parity.checks.tensors import PHASES, Check
 from mstrain.parity.comparison import Progress
-from mstrain.parity.ranges import RangeProblem
-from mstrain.parity.sweep import Case
+from mstrain.parity.sweep.cases import Case
 from mstrain.parity.verdict import Divergence, Verdict
 
 MOST_LISTED_STEPS = 10

@@ -1,6 +1,6 @@
 """From a graph to a plan: simplify, choose layouts, lower to kernels, fuse, order, place."""
 
-from mstrain.compiler.explanation import Explanation, KernelSummary
+from mstrain.compiler.explain import Explanation, KernelSummary
 from mstrain.compiler.plan import Plan, Target, make_plan
 
 __all__ = ["Explanation", "KernelSummary", "Plan", "Target", "make_plan"]

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mstrain.compiler.fusion import fuse
+from mstrain.compiler.graph.layout import Layout, choose_orders
+from mstrain.compiler.graph.rewrite import Rule, rewrite
+from mstrain.compiler.graph.simplify import simplify
 from mstrain.compiler.kernel import Access, Buffer, Kernel
-from mstrain.compiler.layout import Layout, choose_orders
-from mstrain.compiler.lowering import Lowering, dense_home
-from mstrain.compiler.ordering import in_running_order
-from mstrain.compiler.rewriting import Rule, rewrite
-from mstrain.compiler.simplify import simplify
+from mstrain.compiler.kernels.fusion import fuse
+from mstrain.compiler.kernels.order import in_running_order
+from mstrain.compiler.lowering.lower import Lowering, dense_home
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
 from mstrain.core.graph import Graph, Node

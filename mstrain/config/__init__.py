@@ -9,8 +9,8 @@ from typing import Any
 # These fill the registry with the built-in types.
 import mstrain.data
 import mstrain.models  # noqa: F401
-from mstrain.config.entry import Entry, Place
 from mstrain.config.keys import UnknownKeyError, read_settings
+from mstrain.config.located import Entry, Location
 from mstrain.config.merging import apply_override, read_config, with_bases
 from mstrain.config.navigation import Navigator
 from mstrain.config.settings import Config
@@ -26,7 +26,7 @@ def load(source: str | PathLike[str] | Mapping[str, Any], overrides: Iterable[st
 def merged(source: str | PathLike[str] | Mapping[str, Any], overrides: Iterable[str]) -> Entry:
     """The config as text and numbers. No plugin has run yet."""
     if isinstance(source, Mapping):
-        entry = with_bases(Entry.of(source, Place("the config")))
+        entry = with_bases(Entry.of(source, Location("the config")))
     else:
         entry = read_config(Path(expanduser(source)))
     for override in overrides:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mstrain import nn
-from mstrain.config.cells import CellSpec, LossSpec
 from mstrain.config.components import Component, Factory
-from mstrain.config.forms import Schema
 from mstrain.config.initializers import InitializerSpec
 from mstrain.config.keys import REQUIRED, Key, Keys, keys_of, mapping_schema
+from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.optimization import OptimizerSpec, ScheduleSpec
 from mstrain.config.settings import Config, DataSpec
+from mstrain.config.value_types import Schema
 from mstrain.core.dtypes import float32, int32
 from mstrain.core.shapes import Spec
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from mstrain.config.entry import Entry
-from mstrain.config.forms import Form, Schema
 from mstrain.config.keys import Keys, keys_of, mapping_schema, plain, read_keys, require
+from mstrain.config.located import Entry
 from mstrain.config.plugins import plugin_failure
-from mstrain.config.spelling import advice
+from mstrain.config.suggestions import advice
+from mstrain.config.value_types import Form, Schema
 from mstrain.core.registry import registered
 from mstrain.errors import RunError, ShapeError, UsageError
 
@@ -91,11 +91,11 @@ class Component:
         if (named := entry.get("type")) is None:
             others = (item.key for item in entry.value.values() if item.value is not None)
             found = ", ".join(f"`{key}`" for key in others) or "nothing"
-            raise entry.place.error(f"this {cls.kind} needs a `type: NAME`; it has {found}")
+            raise entry.location.error(f"this {cls.kind} needs a `type: NAME`; it has {found}")
         word = named.word(f"the name of {cls._one()}")
         if (match := cls._lookup(word)) is None:
             hint = advice(word, cls.types()) or f"; `mstrain list {cls.kind}` shows them all"
-            raise named.place.error(f"there is no {cls.kind} `{word}`{hint}")
+            raise named.location.error(f"there is no {cls.kind} `{word}`{hint}")
         return match
 
     @classmethod
@@ -151,7 +151,7 @@ class Component:
             raise
         except MemoryError:
             message = f"{subject} does not fit in memory; make it smaller"
-            raise self.entry.place.error(message) from None
+            raise self.entry.location.error(message) from None
         except Exception as error:
             raise self._mistake(error, subject, key) from error
 
@@ -159,18 +159,18 @@ class Component:
         problem = str(error)
         construct = getattr(getattr(self.factory, "construct", None), "__qualname__", "construct")
         if problem.startswith((f"{construct}() takes ", f"{construct}() missing ")):
-            return self.entry.place_of("inputs").error(
+            return self.entry.location_of("inputs").error(
                 f"{subject}: it takes another number of tensors; choose them with a cell's"
                 " `inputs` or a list's `outputs`"
             )
         words = re.findall(r"\w+", problem)
         mentioned = (word for word in words if word != "type" and self.entry.get(word))
-        place = self.entry.place_of(key or next(mentioned, ""))
+        location = self.entry.location_of(key or next(mentioned, ""))
         if isinstance(error, ShapeError) and ";" not in problem:
-            return place.error(f"{subject}: {problem}; change it, or the cells that feed it")
+            return location.error(f"{subject}: {problem}; change it, or the cells that feed it")
         if self.factory.__module__.partition(".")[0] == "mstrain":
-            return place.error(f"{subject}: {problem}")
-        return plugin_failure(place, subject, error)
+            return location.error(f"{subject}: {problem}")
+        return plugin_failure(location, subject, error)
 
     def written(self) -> Any:
         """As a config spells it, with every default."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from mstrain.config.components import Component, Factory
-from mstrain.config.entry import Entry
-from mstrain.config.forms import Form, read_as
+from mstrain.config.located import Entry
+from mstrain.config.value_types import Form, read_as
 from mstrain.core.dtypes import Array
 from mstrain.core.shapes import Shape
 from mstrain.nn.initializers import BY_NAME, Init, Initializer

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from mstrain.config.entry import Entry, Place, habit_advice
-from mstrain.config.forms import PATH_TEXT, Form, Schema, describe, form_of
+from mstrain.config.located import Entry, Location, habit_advice
 from mstrain.config.signatures import named_arguments
-from mstrain.config.spelling import NEARLY_THE_SAME, advice, nearest
+from mstrain.config.suggestions import NEARLY_THE_SAME, advice, nearest
+from mstrain.config.value_types import PATH_TEXT, Form, Schema, describe, form_of
 from mstrain.core import Tensor
 from mstrain.errors import UsageError
 
@@ -35,7 +35,7 @@ class Key(NamedTuple):
         if self.default is REQUIRED or (written := plain(self.default)) is None:
             return None
         try:
-            same = plain(self.form.read(Entry.of(written, Place("default")))) == written
+            same = plain(self.form.read(Entry.of(written, Location("default")))) == written
         except UsageError:
             same = False
         return written if same else None
@@ -54,7 +54,7 @@ class UnknownKeyError(UsageError):
     def knowing(self, homes: Mapping[str, str]) -> UsageError:
         """The error with better advice, given the dotted paths of other mappings' keys."""
         item = self._item
-        return item.place.error(f"{self._owner} has no key `{item.key}`{self._way_out(homes)}")
+        return item.location.error(f"{self._owner} has no key `{item.key}`{self._way_out(homes)}")
 
     def _way_out(self, homes: Mapping[str, str]) -> str:
         key, keys = self._item.key, self._keys
@@ -107,7 +107,7 @@ def read_keys(
 def require(entry: Entry, keys: Keys, given: Collection[str], owner: str) -> None:
     for name, key in keys.items():
         if key.default is REQUIRED and name not in given:
-            raise entry.place.error(f"{owner} needs `{name}`: {key.form}")
+            raise entry.location.error(f"{owner} needs `{name}`: {key.form}")
 
 
 def read_settings(cls: Callable[..., Settings], entry: Entry, owner: str) -> Settings:

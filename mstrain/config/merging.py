@@ -6,10 +6,10 @@ from dataclasses import replace
 from os.path import realpath
 from pathlib import Path
 
-from mstrain.config.cells import CellSpec, Sequential, as_sequential
-from mstrain.config.entry import Entry, Place
+from mstrain.config.located import Entry, Location
+from mstrain.config.network import CellSpec, Sequential, as_sequential
 from mstrain.config.parsing import MAX_DEPTH, parse, parse_file
-from mstrain.config.spelling import NEARLY_THE_SAME, advice, nearest
+from mstrain.config.suggestions import NEARLY_THE_SAME, advice, nearest
 from mstrain.errors import UsageError
 
 MAX_EXTENDS = 32
@@ -43,7 +43,7 @@ def with_bases(config: Entry) -> Entry:
     *uppers, result = extension_chain(config)
     for upper in reversed(uppers):
         result = merge(result, upper)
-    return merge(result, Entry.of({"extends": None}, config.place))
+    return merge(result, Entry.of({"extends": None}, config.location))
 
 
 def extension_chain(config: Entry) -> list[Entry]:
@@ -52,22 +52,24 @@ def extension_chain(config: Entry) -> list[Entry]:
     seen: set[str] = set()
     while True:
         if config.value is None:
-            raise config.place.error("the config is empty; `mstrain init` writes one to start from")
+            raise config.location.error(
+                "the config is empty; `mstrain init` writes one to start from"
+            )
         if not isinstance(config.value, dict):
             raise config.mismatch("a mapping with `data`, `network`, `loss` and `optimizer`")
         if (base := config.get("extends")) is None:
             return chain
-        path = base.place.folder / base.written_path("one file")
+        path = base.location.folder / base.written_path("one file")
         if realpath(path) in seen:
-            raise base.place.error(f"`extends` goes round in a circle through {path}")
+            raise base.location.error(f"`extends` goes round in a circle through {path}")
         if len(seen) == MAX_EXTENDS:
-            raise base.place.error(f"`extends` is nested more than {MAX_EXTENDS} files deep")
+            raise base.location.error(f"`extends` is nested more than {MAX_EXTENDS} files deep")
         seen.add(realpath(path))
         try:
             config = parse_file(path)
         except OSError as error:
             hint = _similar_file(path) or "; `extends` is relative to this file"
-            raise base.place.error(f"cannot read {path}: {error.strerror}{hint}") from None
+            raise base.location.error(f"cannot read {path}: {error.strerror}{hint}") from None
         chain.append(config)
 
 
@@ -94,7 +96,7 @@ def merge(lower: Entry, upper: Entry) -> Entry:
         else:
             entries[key] = merge(entries[key], entry)
     keeps_place = bool(_as_mapping(lower)) and not retyped
-    return Entry(entries, lower.place if keeps_place else upper.place, key=upper.key)
+    return Entry(entries, lower.location if keeps_place else upper.location, key=upper.key)
 
 
 def _as_mapping(entry: Entry) -> dict[str, Entry]:
@@ -112,16 +114,16 @@ def _may_hold_cells(entry: Entry) -> bool:
 
 def apply_override(config: Entry, override: str) -> Entry:
     """The config after one `dotted.path=value`, whose value is YAML."""
-    place = Place(f"override {override}")
+    location = Location(f"override {override}")
     dotted, equals, text = override.partition("=")
     path = [part.strip() for part in dotted.split(".")]
     if not equals or not all(path) or len(path) > MAX_DEPTH:
-        raise place.error("write an override as key=value, such as train.epochs=5")
+        raise location.error("write an override as key=value, such as train.epochs=5")
     if path[0].lower() == "extends":
-        raise place.error("`extends` can only be set in a file")
-    value = parse(text.encode(errors="surrogateescape"), place)
+        raise location.error("`extends` can only be set in a file")
+    value = parse(text.encode(errors="surrogateescape"), location)
     if value.value is None and not value.text:  # most likely a shell variable that is not set
-        raise place.error(f"the value is missing; to delete the key, write {dotted}=null")
+        raise location.error(f"the value is missing; to delete the key, write {dotted}=null")
     return _set(config, path, value)
 
 
@@ -136,10 +138,10 @@ def _set(target: Entry, path: Sequence[str], value: Entry) -> Entry:
         return _set(target, ["layers", *path], value)
     if not rest:
         change = {name.lower(): replace(value, key=name)}
-        return merge(target, Entry(change, value.place, key=target.key))
-    child = entries.get(name.lower(), Entry(None, value.place, key=name))
+        return merge(target, Entry(change, value.location, key=target.key))
+    child = entries.get(name.lower(), Entry(None, value.location, key=name))
     entries[name.lower()] = _set(child, rest, value)
-    return Entry(entries, target.place, key=target.key)
+    return Entry(entries, target.location, key=target.key)
 
 
 def _is_layer(name: str, layers: Entry) -> bool:
@@ -162,7 +164,7 @@ def _set_item(target: Entry, path: Sequence[str], value: Entry) -> Entry:
     positions |= {each: position for position, each in enumerate(names)}
     if (position := positions.get(name)) is None:
         hint = advice(name, names) or f"; its positions go from 0 to {len(items) - 1}"
-        raise value.place.error(f"`{target.key}` has no item `{name}`{hint}")
+        raise value.location.error(f"`{target.key}` has no item `{name}`{hint}")
     changed = [] if value.value is None and not rest else [_set(items[position], rest, value)]
     return replace(target, value=[*items[:position], *changed, *items[position + 1 :]])
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from mstrain.config.catalogue import exact_schema
-from mstrain.config.entry import Entry, Place
-from mstrain.config.forms import Schema
+from mstrain.config.located import Entry, Location
 from mstrain.config.merging import item_names
+from mstrain.config.value_types import Schema
 
-_ABSENT = Entry(None, Place(""))
+_ABSENT = Entry(None, Location(""))
 
 
 class Navigator:

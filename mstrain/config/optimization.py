@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from annotated_types import Ge, Gt, MinLen
 
 from mstrain.config.components import Component
-from mstrain.config.entry import Entry
-from mstrain.config.forms import Form, choose, read_as, schema_of
 from mstrain.config.keys import keys_of, mapping_schema, read_settings
+from mstrain.config.located import Entry
+from mstrain.config.value_types import Form, choose, read_as, schema_of
 
 Rate: TypeAlias = Annotated[float, Ge(0)]
 Scale: TypeAlias = Annotated[float, Gt(0)]

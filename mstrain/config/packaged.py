@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mstrain.config.merging import extension_chain
 from mstrain.config.parsing import parse_file
-from mstrain.config.spelling import advice
+from mstrain.config.suggestions import advice
 from mstrain.errors import UsageError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -40,7 +40,7 @@ def write_packaged(name: str, folder: Path) -> list[Path]:
         raise UsageError(f"no packaged config is called `{name}`{hint}")
     chain = list(extension_chain(parse_file(config)))
     plugins = [item for each in chain if (key := each.get("plugins")) for item in key.items()]
-    sources = [*(Path(each.place.source) for each in chain), *(each.path() for each in plugins)]
+    sources = [*(Path(each.location.source) for each in chain), *(each.path() for each in plugins)]
     contents = {folder / relpath(path, config.parent): path.read_bytes() for path in sources}
     for target, content in contents.items():
         if target.exists() and target.read_bytes() != content:

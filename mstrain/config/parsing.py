@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from mstrain.config.entry import Entry, Place, Scalar
+from mstrain.config.located import Entry, Location, Scalar
 from mstrain.errors import UsageError
 
 MAX_BYTES = 4 << 20
@@ -42,15 +42,15 @@ def parse_file(path: Path) -> Entry:
     """Raises OSError if the file cannot be read."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
-    place = Place(str(path), 1, path.parent)
+    location = Location(str(path), 1, path.parent)
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES >> 20} MB that a config may have")
-    return parse(content, place)
+    return parse(content, location)
 
 
-def parse(content: bytes, place: Place) -> Entry:
-    """The one document in `content`. A place without a line is used as it is for every entry."""
-    composer = _Composer(yaml.parse(content, _Loader), place)
+def parse(content: bytes, location: Location) -> Entry:
+    """The one document in `content`. A location without a line is used as it is for every entry."""
+    composer = _Composer(yaml.parse(content, _Loader), location)
     collects = gc.isenabled()
     gc.disable()  # it would walk the growing tree again and again, and free nothing
     try:
@@ -73,55 +73,59 @@ class _Anchored(NamedTuple):
 
 
 class _Composer:
-    def __init__(self, events: Iterator[Any], place: Place) -> None:
-        self._events, self._place = events, place
+    def __init__(self, events: Iterator[Any], location: Location) -> None:
+        self._events, self._location = events, location
         self._anchors: dict[str, _Anchored] = {}
         self._values = self._characters = self._deepest = 0
 
-    def place_at(self, line_index: int) -> Place:
-        source, line, folder = self._place
-        if line is not None and line != line_index + 1:  # the values of one line share a place
-            self._place = Place(source, line_index + 1, folder)
-        return self._place
+    def place_at(self, line_index: int) -> Location:
+        source, line, folder = self._location
+        if line is not None and line != line_index + 1:  # the values of one line share a location
+            self._location = Location(source, line_index + 1, folder)
+        return self._location
 
     def document(self) -> Entry:
-        found = Entry(None, self._place)
+        found = Entry(None, self._location)
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 entry = self._node(event, depth=0)
                 if found.value is None:
                     found = entry
                 elif entry.value is not None:
-                    raise entry.place.error("a second document starts here; remove the `---`")
+                    raise entry.location.error("a second document starts here; remove the `---`")
         return found
 
     def _node(self, event: Any, depth: int) -> Entry:
-        place = self.place_at(event.start_mark.line)
+        location = self.place_at(event.start_mark.line)
         if isinstance(event, yaml.AliasEvent):
             if (anchored := self._anchors.get(str(event.anchor))) is None:
-                raise place.error(
+                raise location.error(
                     f"no finished anchor is called `{event.anchor}`;"
                     " put quotes around text that starts with `*`"
                 )
-            self._count(anchored.values, anchored.characters, depth + anchored.depth, place)
+            self._count(anchored.values, anchored.characters, depth + anchored.depth, location)
             return anchored.entry
         if event.tag is not None:
-            raise place.error(f"YAML tags are not allowed; remove `{event.tag}`")
+            raise location.error(f"YAML tags are not allowed; remove `{event.tag}`")
         if (length := len(getattr(event, "value", ""))) > MAX_TEXT:
-            raise place.error(f"this value has over {MAX_TEXT:,} characters; is a quote left open?")
+            raise location.error(
+                f"this value has over {MAX_TEXT:,} characters; is a quote left open?"
+            )
         if isinstance(event, yaml.ScalarEvent):  # nearly all that a long config holds
-            self._count(1, length, depth, place)
-            entry = Entry(event.value if event.style else _scalar(event.value), place, event.value)
+            self._count(1, length, depth, location)
+            entry = Entry(
+                event.value if event.style else _scalar(event.value), location, event.value
+            )
             if event.anchor:
                 self._anchors[event.anchor] = _Anchored(entry, 1, length, 0)
             return entry
         values, characters = self._values, self._characters
         deepest_before, self._deepest = self._deepest, depth
-        self._count(1, length, depth, place)
+        self._count(1, length, depth, location)
         if isinstance(event, yaml.SequenceStartEvent):
-            entry = Entry(list(self._children(depth + 1)), place)
+            entry = Entry(list(self._children(depth + 1)), location)
         else:
-            entry = Entry(self._mapping(depth + 1), place)
+            entry = Entry(self._mapping(depth + 1), location)
         if event.anchor:
             self._anchors[event.anchor] = _Anchored(
                 entry, self._values - values, self._characters - characters, self._deepest - depth
@@ -142,29 +146,31 @@ class _Composer:
         for key, value in zip(children, children, strict=True):
             name = key.word("a key").strip()
             if key.text.startswith("\xa0") or ":\xa0" in name:
-                raise key.place.error(_NO_BREAK_SPACE)
+                raise key.location.error(_NO_BREAK_SPACE)
             if name == _MERGE_KEY:
                 for source in value.items():
                     if not isinstance(source.value, dict):
-                        raise key.place.error("`<<` merges mappings, such as `<<: *defaults`")
+                        raise key.location.error("`<<` merges mappings, such as `<<: *defaults`")
                     merged |= {k: v for k, v in source.value.items() if k not in merged}
             elif (earlier := own.get(name.lower())) is not None:
-                raise key.place.error(f"`{name}` is already set at {earlier.place}; keep one")
+                raise key.location.error(f"`{name}` is already set at {earlier.location}; keep one")
             else:
-                own[name.lower()] = Entry(value.value, key.place, value.text, name)
+                own[name.lower()] = Entry(value.value, key.location, value.text, name)
         return merged | own
 
-    def _count(self, values: int, characters: int, depth: int, place: Place) -> None:
+    def _count(self, values: int, characters: int, depth: int, location: Location) -> None:
         self._values += values
         self._characters += characters
         if depth > self._deepest:
             self._deepest = depth
         if self._values > MAX_VALUES:
-            raise place.error(f"the config has over {MAX_VALUES:,} values, aliases included")
+            raise location.error(f"the config has over {MAX_VALUES:,} values, aliases included")
         if self._characters > MAX_BYTES:
-            raise place.error(f"the config has over {MAX_BYTES >> 20} MB of text, aliases included")
+            raise location.error(
+                f"the config has over {MAX_BYTES >> 20} MB of text, aliases included"
+            )
         if depth > MAX_DEPTH:
-            raise place.error(f"the config is nested more than {MAX_DEPTH} levels deep")
+            raise location.error(f"the config is nested more than {MAX_DEPTH} levels deep")
 
 
 def _scalar(text: str) -> Scalar:

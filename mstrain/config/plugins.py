@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from mstrain.config.entry import Entry, Place
+from mstrain.config.located import Entry, Location
 from mstrain.core.scope import PACKAGE_FOLDER
 from mstrain.errors import MstrainError, UsageError
 
@@ -20,31 +20,33 @@ def load_plugins(entry: Entry) -> tuple[str, ...]:
 def _load(entry: Entry) -> str:
     name = entry.word("a Python file or module")
     is_module = all(part.isidentifier() for part in name.split(".")) and not name.endswith(".py")
-    nearby = [Entry.of(name + ending, entry.place).path() for ending in ("", ".py", "/__init__.py")]
+    nearby = [
+        Entry.of(name + ending, entry.location).path() for ending in ("", ".py", "/__init__.py")
+    ]
     files = [path for path in nearby if path.suffix == ".py" and os.path.isfile(path)]
     if files:
-        _run_file(files[0], entry.place)
+        _run_file(files[0], entry.location)
         return str(files[0])
     if not is_module:
-        raise entry.place.error(
+        raise entry.location.error(
             f"there is no Python file {nearby[0]}; correct the path under `plugins`"
         )
-    _import_module(name, entry.place)
+    _import_module(name, entry.location)
     return name
 
 
-def _import_module(name: str, place: Place) -> None:
+def _import_module(name: str, location: Location) -> None:
     try:
         importlib.import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise place.error(
+            raise location.error(
                 f"there is no module `{name}`; install it, or give the path of a .py file"
             ) from None
-        raise plugin_failure(place, f"the plugin {name}", error) from error
+        raise plugin_failure(location, f"the plugin {name}", error) from error
 
 
-def _run_file(path: Path, place: Place) -> None:
+def _run_file(path: Path, location: Location) -> None:
     home = path.parent if path.name == "__init__.py" else path
     if getattr(sys.modules.get(home.stem), "__file__", None) == str(path):
         return  # the calling program has imported it
@@ -57,19 +59,19 @@ def _run_file(path: Path, place: Place) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise plugin_failure(place, f"the plugin {home.name}", error) from error
+        raise plugin_failure(location, f"the plugin {home.name}", error) from error
     finally:
         sys.path.remove(str(home.parent))
 
 
-def plugin_failure(place: Place, subject: str, error: Exception) -> UsageError:
+def plugin_failure(location: Location, subject: str, error: Exception) -> UsageError:
     """An error in the user's own code, with the part of the traceback that is theirs."""
     if isinstance(error, MstrainError):
-        return place.error(f"{subject}: {error}")
+        return location.error(f"{subject}: {error}")
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         frame
         for frame in report.stack
         if not frame.filename.startswith((PACKAGE_FOLDER, "<frozen"))
     ]
-    return place.error(f"{subject} failed\n{''.join(report.format()).rstrip()}")
+    return location.error(f"{subject} failed\n{''.join(report.format()).rstrip()}")

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from annotated_types import Ge, Gt, Le, Lt
 
-from mstrain.config.cells import CellSpec, LossSpec
 from mstrain.config.components import Component
-from mstrain.config.entry import Entry
-from mstrain.config.forms import Form, choose, schema_of
 from mstrain.config.keys import keys_of, mapping_schema, plain, read_settings
+from mstrain.config.located import Entry
+from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.optimization import OptimizerSpec
 from mstrain.config.plugins import load_plugins
+from mstrain.config.value_types import Form, choose, schema_of
 from mstrain.interchange import is_hub_name
 from mstrain.runtime.parallel import MOST_DEVICES
 
@@ -68,7 +68,7 @@ class EarlyStop:
 def _read_weights(entry: Entry) -> str:
     """A path that holds from any folder, or a Hugging Face name as it is."""
     word = entry.word("a file, a run folder or a Hugging Face name")
-    return word if is_hub_name(word, entry.place.folder) else str(entry.path())
+    return word if is_hub_name(word, entry.location.folder) else str(entry.path())
 
 
 _EARLY_STOP = Form(
@@ -109,9 +109,9 @@ class Train:
 def _read_train(entry: Entry) -> Train:
     train = read_settings(Train, entry, "`train`")
     if train.epochs and train.steps:
-        raise entry.place_of("steps").error("`train` has both `epochs` and `steps`; keep one")
+        raise entry.location_of("steps").error("`train` has both `epochs` and `steps`; keep one")
     if not train.epochs and not train.steps:
-        raise entry.place.error("`train` needs `epochs` or `steps`")
+        raise entry.location.error("`train` needs `epochs` or `steps`")
     return train
 
 
@@ -131,7 +131,7 @@ def _read_loss(entry: Entry) -> LossSpec | None:
 
 def _read_device(entry: Entry) -> str:
     if entry.text.lower() == "ascend":
-        raise entry.place.error("mstrain does not run on Ascend devices; use `device: cpu`")
+        raise entry.location.error("mstrain does not run on Ascend devices; use `device: cpu`")
     return choose(entry, ["cpu", "gpu"], "cpu or gpu")
 
 
@@ -179,7 +179,7 @@ class Config:
     def __post_init__(self) -> None:
         if self.parallel is not None and self.mode == "pynative":
             subject = next(iter(self.sharded_cells()), "the network")
-            raise self.entry.place_of("mode").error(
+            raise self.entry.location_of("mode").error(
                 f"`parallel` cannot divide {subject} in pynative mode, since that takes a whole"
                 " graph; set mode=graph, or parallel=null for one device"
             )

@@ -11,9 +11,9 @@ import numpy as np
 
 from mstrain.core import executor
 from mstrain.core.dtypes import FLOATS, Array, DType, float32, promote, promote_with_number
-from mstrain.core.labels import Labels, Part
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Order, Shape, Spec
+from mstrain.core.sharding_rules import Labels, Part
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

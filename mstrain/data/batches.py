@@ -13,10 +13,10 @@ import numpy as np
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array, float32
 from mstrain.core.shapes import Spec
-from mstrain.data.ahead import ahead
 from mstrain.data.augment import Augmentation, Mixing, Transform, transformed
 from mstrain.data.columns import Column, row_bytes, take
 from mstrain.data.dataset import Dataset, Split
+from mstrain.data.prefetch import ahead
 
 Batch: TypeAlias = tuple[Tensor, ...]
 Part: TypeAlias = Callable[[int], range]

@@ -12,7 +12,7 @@ import numpy as np
 
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.shapes import Shape
-from mstrain.data.ahead import on_all_cores
+from mstrain.data.prefetch import on_all_cores
 from mstrain.errors import RunError
 
 MEMORY_BYTES = 1 << 29

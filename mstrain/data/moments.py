@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mstrain.core.dtypes import Array
-from mstrain.data.ahead import in_threads
+from mstrain.data.prefetch import in_threads
 
 ROUNDING = 1e-12
 """A deviation this small beside the mean is the rounding error of a constant."""

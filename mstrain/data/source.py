@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, TypeAlias
 
 from annotated_types import Ge, Lt
 
-from mstrain.data.array_files import is_array_file, read_array_file
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.images.folders import read_images, takes_images
+from mstrain.data.io.array_files import is_array_file, read_array_file
 from mstrain.errors import UsageError
 
 EvalFraction: TypeAlias = Annotated[float, Ge(0), Lt(1)]

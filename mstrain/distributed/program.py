@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 
 from mstrain.compiler.sharding import RankGraph
-from mstrain.compiler.sharding.layout import mesh_axes
+from mstrain.compiler.sharding.placement import mesh_axes
 from mstrain.compiler.sharding.variables import VariablePart
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import Array, uint8

@@ -12,8 +12,8 @@ from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import Array
 from mstrain.errors import UsageError
 from mstrain.interchange import storage
-from mstrain.interchange.ckpt import Stored
 from mstrain.interchange.matching import Match, is_training_state, listed, match
+from mstrain.interchange.mindspore_ckpt import Stored
 from mstrain.ops.arguments import choice
 
 Format: TypeAlias = Literal["ckpt", "safetensors"]

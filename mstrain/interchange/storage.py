@@ -9,8 +9,8 @@ import numpy as np
 from mstrain.core.dtypes import SUPPORTED, Array
 from mstrain.errors import UsageError
 from mstrain.interchange import hub
-from mstrain.interchange.ckpt import Stored, read_ckpt, write_ckpt
-from mstrain.interchange.output import replacing
+from mstrain.interchange.mindspore_ckpt import Stored, read_ckpt, write_ckpt
+from mstrain.system.files import replacing
 
 _TEXT_PREFIX = "text."
 """Marks the user's own strings among a safetensors file's metadata."""

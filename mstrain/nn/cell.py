@@ -19,10 +19,10 @@ from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
 from mstrain.ops.arguments import flag
 from mstrain.runtime import parallel
-from mstrain.runtime.cache import GraphCache
+from mstrain.runtime.attribute_tracking import Observed
 from mstrain.runtime.context import starts_graph
-from mstrain.runtime.observed import Observed
-from mstrain.runtime.structure import as_arguments, as_results, map_tensors, tensors_in
+from mstrain.runtime.graph_cache import GraphCache
+from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, tensors_in
 
 __all__ = ["Cell"]
 

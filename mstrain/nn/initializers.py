@@ -18,7 +18,7 @@ from mstrain.core.dtypes import Array, as_dtype
 from mstrain.core.random import weight_generator
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
-from mstrain.nn.budget import only_measured
+from mstrain.nn.weight_budget import only_measured
 from mstrain.ops.arguments import choice, flag, positive
 
 Fan: TypeAlias = Literal["fan_in", "fan_out"]

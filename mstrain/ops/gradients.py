@@ -15,9 +15,9 @@ from mstrain.core.autodiff import Tape
 from mstrain.core.dispatch import as_tensor
 from mstrain.core.dtypes import FLOATS
 from mstrain.errors import ShapeError, UsageError
-from mstrain.runtime.cache import GraphCache
 from mstrain.runtime.context import starts_graph
-from mstrain.runtime.structure import as_arguments, as_results, map_tensors, static_key, tensors_in
+from mstrain.runtime.graph_cache import GraphCache
+from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, static_key, tensors_in
 
 __all__ = ["GradOperation", "grad", "value_and_grad"]
 

@@ -17,7 +17,7 @@ from mstrain.core.shapes import Axes
 from mstrain.errors import ShapeError
 from mstrain.ops import activations, elementwise, linear, losses, movement
 from mstrain.ops.arguments import require_axes
-from mstrain.runtime.observed import Observed
+from mstrain.runtime.attribute_tracking import Observed
 from mstrain.runtime.parallel import call_sharded
 
 __all__ = [

@@ -16,21 +16,21 @@ from mstrain.core.dtypes import HALVES, DType, float32
 from mstrain.data import Dataset
 from mstrain.distributed.job import require_mpi
 from mstrain.errors import UsageError
-from mstrain.parity import whole_step
-from mstrain.parity.cells import check_cells, without_skipped
-from mstrain.parity.checks import PHASES, Check, Judge
-from mstrain.parity.drift import FreeRun, batches_of, run_freely, weight_drift
-from mstrain.parity.finite_difference import check_slope, has_surrogate_gradient
-from mstrain.parity.grouped_steps import check_grouped
+from mstrain.parity.capture.recording import Recorder, Recording, record_eagerly
+from mstrain.parity.checks import whole_step
+from mstrain.parity.checks.drift import FreeRun, batches_of, run_freely, weight_drift
+from mstrain.parity.checks.finite_difference import check_slope, has_surrogate_gradient
+from mstrain.parity.checks.fp16_range import range_problems
+from mstrain.parity.checks.grouped_steps import check_grouped
+from mstrain.parity.checks.per_cell import check_cells, without_skipped
+from mstrain.parity.checks.tensors import PHASES, Check, Judge
+from mstrain.parity.checks.tolerances import Tolerances
 from mstrain.parity.kinds import KINDS, CannotCompareError, Kind, with_default_amp
-from mstrain.parity.ranges import range_problems
-from mstrain.parity.recording import Recorder, Recording, record_eagerly
 from mstrain.parity.sides import Outcome, Side, State, Task
-from mstrain.parity.tolerances import Tolerances
 from mstrain.parity.verdict import Divergence, Verdict
-from mstrain.train.experiment import configured, load_data
-from mstrain.train.probing import probe
-from mstrain.train.ranks import needs_launch, on_new_ranks, ranks_of
+from mstrain.train.build.experiment import configured, load_data
+from mstrain.train.build.shape_inference import probe
+from mstrain.train.parallel import needs_launch, on_new_ranks, ranks_of
 
 DEFAULT_STEPS = 5
 MOST_SETTLING_STEPS = 200
@@ -239,7 +239,7 @@ def _data_for(kind: Kind, config: Config) -> Dataset:
             with configured(adapted):
                 pass
         except UsageError as error:
-            reason = str(error).removeprefix(f"{config.entry.place_of('device')}: ")
+            reason = str(error).removeprefix(f"{config.entry.location_of('device')}: ")
             raise CannotCompareError(f"{kind.name} cannot run here: {reason}") from None
     with configured(kind.trusted.adapt(config)):
         return load_data(config)

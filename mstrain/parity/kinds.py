@@ -9,7 +9,7 @@ from mstrain.config import Config, merged, validated
 from mstrain.config.merging import apply_override, read_config
 from mstrain.config.packaged import packaged_configs
 from mstrain.config.settings import Amp, Parallel
-from mstrain.config.spelling import advice
+from mstrain.config.suggestions import advice
 from mstrain.distributed import world
 from mstrain.errors import UsageError
 

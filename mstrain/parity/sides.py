@@ -14,15 +14,15 @@ from mstrain.core.dtypes import FLOATS, Array, DType, float32, float64
 from mstrain.core.executor import Executor, ReferenceExecutor
 from mstrain.data import Dataset
 from mstrain.data.batches import Batch
-from mstrain.parity.anatomy import NETWORK, Anatomy
-from mstrain.parity.checks import Reading, Readings, Site
+from mstrain.parity.capture.hooks import LOSS, OPTIMIZER, Taps
+from mstrain.parity.capture.site_names import NETWORK, Anatomy
+from mstrain.parity.checks.tensors import Reading, Readings, Site
+from mstrain.parity.checks.tolerances import LAST_PLACE, narrowest
 from mstrain.parity.kinds import Setup
-from mstrain.parity.taps import LOSS, OPTIMIZER, Taps
-from mstrain.parity.tolerances import LAST_PLACE, narrowest
-from mstrain.runtime.structure import tensors_in
-from mstrain.train.experiment import assemble, configured
-from mstrain.train.own_rows import own_part
-from mstrain.train.ranks import alone, divided
+from mstrain.runtime.pytree import tensors_in
+from mstrain.train.build.experiment import assemble, configured
+from mstrain.train.local_batches import own_part
+from mstrain.train.parallel import alone, divided
 
 State: TypeAlias = dict[Site, Array]
 """Every variable's values. Nobody changes these arrays."""

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any, NamedTuple
 
-from mstrain.parity.anatomy import CellInfo
-from mstrain.parity.checks import Check, Phase, Site
-from mstrain.parity.ranges import RangeProblem
-from mstrain.parity.taps import OPTIMIZER
+from mstrain.parity.capture.hooks import OPTIMIZER
+from mstrain.parity.capture.site_names import CellInfo
+from mstrain.parity.checks.fp16_range import RangeProblem
+from mstrain.parity.checks.tensors import Check, Phase, Site
 
 NOTHING_UPDATED = "no parameter was updated, so the comparison shows nothing"
 

@@ -13,10 +13,10 @@ from mstrain.core.shapes import Spec
 from mstrain.core.tracing import tracing
 from mstrain.errors import TraceError
 from mstrain.runtime import parallel
+from mstrain.runtime.attribute_tracking import observation
+from mstrain.runtime.guard_builder import GuardBuilder
 from mstrain.runtime.guards import Guard, Guards
-from mstrain.runtime.observed import observation
-from mstrain.runtime.structure import as_arguments, as_results, map_tensors, signature, tensors_in
-from mstrain.runtime.survey import Survey
+from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, signature, tensors_in
 
 
 class Capture(NamedTuple):
@@ -30,7 +30,7 @@ class Capture(NamedTuple):
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
     """The graph's inputs are the tensors among the arguments, other than parameters."""
-    survey = Survey()
+    survey = GuardBuilder()
     captured = _trace(survey, function, args, kwargs)
     if guard := survey.guards.side_effect():
         raise _side_effect_error(guard, survey, _line_of_side_effect(function, args, kwargs))
@@ -77,7 +77,10 @@ def _stand_ins(inputs: tuple[Any, ...]) -> Any:
 
 
 def _trace(
-    survey: Survey, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    survey: GuardBuilder,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Capture:
     outer = observation.survey
     with tracing() as trace, scope.changed(journals=()):
@@ -106,7 +109,7 @@ def _line_of_side_effect(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str:
     """Trace once more, looking at the guards after each of the user's lines."""
-    survey, line, found = Survey(), user_line(), False
+    survey, line, found = GuardBuilder(), user_line(), False
 
     def step(frame: FrameType, _: str, __: Any) -> Any:
         nonlocal line, found
@@ -128,7 +131,7 @@ def _line_of_side_effect(
     return line if found else user_line()
 
 
-def _side_effect_error(guard: Guard, survey: Survey, line: str) -> TraceError:
+def _side_effect_error(guard: Guard, survey: GuardBuilder, line: str) -> TraceError:
     if any(guard is each for each in survey.guards.generators):
         return TraceError(
             f"{line}: this draws from {guard.subject} while a graph is being built, so every call"

@@ -7,7 +7,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from mstrain.core.scope import edits
-from mstrain.runtime.structure import static_key
+from mstrain.runtime.pytree import static_key
 
 
 class Guard(NamedTuple):

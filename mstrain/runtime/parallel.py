@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from mstrain.compiler.sharding import Division, Layout
+from mstrain.compiler.sharding import Division, Sharding
 from mstrain.compiler.sharding.strategy import ShardedCall, Strategy
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import Array
 from mstrain.core.tensor import Operand
 from mstrain.distributed import world
 from mstrain.errors import ShapeError, UsageError
-from mstrain.runtime.structure import as_arguments, map_tensors, tensors_in
+from mstrain.runtime.pytree import as_arguments, map_tensors, tensors_in
 
 __all__ = [
     "ParallelMode",
@@ -154,7 +154,7 @@ def own_rows(total: int) -> range:
     """Which rows of a batch are this rank's. The first ranks get what is left over."""
     if division is None:
         return range(total)
-    return Layout.by_rows((total,), division.devices).region((total,), division.rank)[0]
+    return Sharding.by_rows((total,), division.devices).region((total,), division.rank)[0]
 
 
 def from_own_rows(rows: Operand, total: int) -> Tensor:

@@ -16,11 +16,11 @@ from mstrain.core.shapes import Spec
 from mstrain.data import Split
 from mstrain.data.batches import Batch
 from mstrain.nn.losses import divisor_of
+from mstrain.train.build.objective import Criterion, Objective
 from mstrain.train.confusion import Confusion
+from mstrain.train.local_batches import own_batches
 from mstrain.train.meaning import class_scores, has_one_each
-from mstrain.train.objective import Criterion, Objective
-from mstrain.train.own_rows import own_batches
-from mstrain.train.ranks import alone
+from mstrain.train.parallel import alone
 
 Reader: TypeAlias = Callable[[Array], Iterator[Batch]]
 

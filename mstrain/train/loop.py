@@ -13,19 +13,19 @@ import numpy as np
 
 from mstrain.config.settings import EarlyStop
 from mstrain.data.batches import Batch
+from mstrain.runs.checkpoints import Checkpoint, write_checkpoint
+from mstrain.runs.folder import BEST, CONFUSION, MODEL, SUMMARY
+from mstrain.runs.metrics_log import MetricsLog
+from mstrain.runs.writer import RunWriter, resume_options
 from mstrain.train import state
-from mstrain.train.checkpoints import Checkpoint, write_checkpoint
+from mstrain.train.build.experiment import Experiment, evaluation_batch_size
+from mstrain.train.callbacks import Callback, Status
 from mstrain.train.confusion import Confusion
 from mstrain.train.evaluation import evaluate
-from mstrain.train.experiment import Experiment, evaluation_batch_size
 from mstrain.train.interrupts import Interrupts
-from mstrain.train.metrics_log import MetricsLog
-from mstrain.train.ranks import ranks_of
-from mstrain.train.run_folder import BEST, CONFUSION, MODEL, SUMMARY
-from mstrain.train.run_writer import RunWriter, resume_options
-from mstrain.train.stepping import next_group_size, take_steps
-from mstrain.train.tally import Diverged, Record, Tally
-from mstrain.train.watcher import Status, Watcher
+from mstrain.train.parallel import ranks_of
+from mstrain.train.progress import Diverged, Progress, Record
+from mstrain.train.steps import next_group_size, take_steps
 
 CHECKPOINT_SECONDS = 180.0
 REPORT_SECONDS = 0.1
@@ -46,13 +46,13 @@ class Loop:
         experiment: Experiment,
         folder: RunWriter,
         log: MetricsLog,
-        watcher: Watcher,
+        callback: Callback,
         interrupts: Interrupts,
-        tally: Tally,
+        tally: Progress,
         best: state.Arrays,
     ) -> None:
         self._experiment, self._folder, self._log = experiment, folder, log
-        self._watcher, self._interrupts = watcher, interrupts
+        self._callback, self._interrupts = callback, interrupts
         self._train, self._ranks = experiment.config.train, ranks_of(experiment.config)
         self._tally, self._best, self._best_is_written = tally, best, False
         self._confusion: Confusion | None = None  # of the weights that the model file will have
@@ -69,7 +69,7 @@ class Loop:
                 self._close_epoch()
         except _Stop:
             self._save()
-            self._watcher.noted(
+            self._callback.noted(
                 f"Saved step {self._tally.step:,}. To go on, give the same command"
                 f" with {resume_options(self._folder.path)}"
             )
@@ -104,22 +104,22 @@ class Loop:
     def _take_group(self, batches: Iterator[Batch], size: int) -> None:
         tally, experiment = self._tally, self._experiment
         started = perf_counter()
-        outcome = take_steps(experiment.step, islice(batches, size))
+        results = take_steps(experiment.step, islice(batches, size))
         now = perf_counter()
         tally.stepping_seconds += now - started
         fitting = next_group_size(self._group_size, size, now - started)
         self._group_size = self._ranks.broadcast(fitting, "ends a group of steps")
         first, updates = tally.step + 1, tally.step - tally.skipped_steps
         try:
-            tally.count(outcome, experiment.skips_overflows)
+            tally.count(results, experiment.skips_overflows)
         finally:
-            self._log.add_steps(outcome, range(first, tally.step + 1), tally.epoch, updates)
+            self._log.add_steps(results, range(first, tally.step + 1), tally.epoch, updates)
         if now >= self._next_report:
             self._log.flush()
-            updates += int((~outcome.overflows[:-1]).sum())
+            updates += int((~results.overflows[:-1]).sum())
             rate = float(experiment.rates_after(np.array([updates]))[0])
-            loss, seconds = float(outcome.losses[-1]), tally.stepping_seconds
-            self._watcher.progressed(
+            loss, seconds = float(results.losses[-1]), tally.stepping_seconds
+            self._callback.progressed(
                 Status(tally.step, tally.epoch, loss, rate, tally.samples, seconds)
             )
             self._next_report = now + REPORT_SECONDS
@@ -149,7 +149,7 @@ class Loop:
         record["seconds"] = self._seconds()
         tally.close_epoch(record, rule)
         self._log.add_epoch(record)
-        self._watcher.finished_epoch(record)
+        self._callback.finished_epoch(record)
         if not self._finished():
             self._between_groups()
         elif not cut_short:
@@ -214,7 +214,7 @@ class Loop:
         assert record is not None
         _check_evaluation(record)
         if tally.skipped_steps == tally.step:
-            self._watcher.noted("Every step overflowed and was skipped, so nothing was learnt")
+            self._callback.noted("Every step overflowed and was skipped, so nothing was learnt")
         self._log.sync()
         self._write_best()
         with self._published():

@@ -13,8 +13,8 @@ from mstrain.core.shapes import Shape
 from mstrain.data import Split
 from mstrain.data.batches import batches
 from mstrain.errors import RunError, UsageError
-from mstrain.train.description import Description
-from mstrain.train.objective import REGRESSION_LOSSES, Criterion, Objective, axis_of_classes
+from mstrain.runs.data_info import DataInfo
+from mstrain.train.build.objective import REGRESSION_LOSSES, Criterion, Objective, axis_of_classes
 
 GROUPED_VALUES = 1 << 18
 """Batches are joined until they hold so many outputs, as small ones are slow to handle."""
@@ -60,7 +60,7 @@ def class_scores(criterion: Criterion, output: Array, labels: Shape) -> Array | 
 
 
 class Meaning:
-    def __init__(self, objective: Objective, data: Description) -> None:
+    def __init__(self, objective: Objective, data: DataInfo) -> None:
         self._data, self._criterion = data, objective.criterion
         self._loss = None if objective.criterion is None else objective.criterion.loss
         cells = objective.predictor.network.cells_and_names()

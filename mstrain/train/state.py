@@ -16,7 +16,7 @@ from mstrain.core import Parameter
 from mstrain.core import random as draws
 from mstrain.core.dtypes import FLOATS, Array
 from mstrain.errors import UsageError
-from mstrain.train.experiment import Experiment
+from mstrain.train.build.experiment import Experiment
 
 Arrays: TypeAlias = dict[str, Array]
 

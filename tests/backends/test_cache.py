@@ -7,9 +7,9 @@ import pytest
 
 from mstrain.backends import cache
 from mstrain.backends.cache import cached, is_cached
-from mstrain.backends.cpu import blueprint, jit
 from mstrain.backends.cpu.executor import CpuExecutor
 from mstrain.backends.cpu.machine import host
+from mstrain.backends.cpu.runtime import executable, jit
 from mstrain.core import Tensor
 from tests.compiling import compiled
 
@@ -80,8 +80,8 @@ def test_another_processor_gets_other_code():
 
 
 def test_an_equal_graph_is_not_planned_again_but_one_with_other_constants_is(folder, monkeypatch):
-    plans, make_plan = [], blueprint.make_plan
-    monkeypatch.setattr(blueprint, "make_plan", lambda *args: plans.append(0) or make_plan(*args))
+    plans, make_plan = [], executable.make_plan
+    monkeypatch.setattr(executable, "make_plan", lambda *args: plans.append(0) or make_plan(*args))
     x = np.arange(3.0)
     for table, planned in ([1.0, 2, 3], 1), ([1.0, 2, 3], 1), ([1.0, 2, 4], 2):
         constant = Tensor(np.array(table))

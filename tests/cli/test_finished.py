@@ -16,8 +16,8 @@ from safetensors.numpy import load_file
 import mstrain
 from mstrain.cli import main
 from mstrain.errors import UsageError
+from mstrain.inference.predict import text_cell
 from mstrain.interchange import load_weights
-from mstrain.train.prediction import text_cell
 
 CLASSES = ["-1", "<script>alert(1)</script>", "=SUM(A1,A2)"]
 PLUGIN = """

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from mstrain.cli import main
 from mstrain.cli.curve import BRAILLE_BLANK, draw_curve
-from mstrain.train.checkpoints import read_checkpoint
+from mstrain.runs.checkpoints import read_checkpoint
 from tests.train.runs import LINE, SMALL, checkpoints, saved, start
 
 

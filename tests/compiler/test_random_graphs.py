@@ -7,11 +7,13 @@ from math import gcd, prod
 import numpy as np
 import pytest
 
-from mstrain.backends.cpu import blueprint, target, winograd
-from mstrain.backends.cpu.chains import Chainer, Split
+from mstrain.backends.cpu import target
 from mstrain.backends.cpu.executor import CpuExecutor
-from mstrain.backends.cpu.slicing import Cut
-from mstrain.backends.cpu.tiling import _candidates
+from mstrain.backends.cpu.rewrites import winograd
+from mstrain.backends.cpu.runtime import executable
+from mstrain.backends.cpu.schedule.batch_tiling import Chainer, Split
+from mstrain.backends.cpu.schedule.kernel_slicing import Cut
+from mstrain.backends.cpu.schedule.matmul_tiling import _candidates
 from mstrain.core import Parameter
 from mstrain.core import primitives as p
 from mstrain.core.autodiff import Tape
@@ -153,7 +155,7 @@ def divisors(number):
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_compiled_program_matches_the_reference(seed, monkeypatch):
     # The cache's key knows nothing of the patches, so such plans must neither come nor go there.
-    monkeypatch.setattr(blueprint, "cached", lambda _, build: build())
+    monkeypatch.setattr(executable, "cached", lambda _, build: build())
     if seed & 1:
         chain_all_that_can_be(monkeypatch, random.Random(seed))
     if seed & 2:

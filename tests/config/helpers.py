@@ -13,7 +13,7 @@ from mstrain.cli import main
 from mstrain.config import load
 from mstrain.core import registry
 from mstrain.errors import UsageError
-from mstrain.train.experiment import assembled
+from mstrain.train.build.experiment import assembled
 
 BASE = """\
 mode: pynative

@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 
 from mstrain.config import load
 from mstrain.config.catalogue import json_schema
-from mstrain.config.cells import CellSpec, LossSpec
 from mstrain.config.initializers import InitializerSpec
+from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.optimization import OptimizerSpec
 from mstrain.config.packaged import packaged_files
 from mstrain.config.parsing import parse_file

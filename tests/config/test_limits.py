@@ -71,7 +71,7 @@ def test_the_deepest_network_that_parses_also_builds():
 
 
 def test_a_large_network_gets_real_weights(monkeypatch):
-    monkeypatch.setattr("mstrain.nn.budget.DRAWN_AT_ONCE", 130)
+    monkeypatch.setattr("mstrain.nn.weight_budget.DRAWN_AT_ONCE", 130)
     assert all(each.asnumpy().all() for each in experiment().network.trainable_params())
 
 
@@ -99,8 +99,8 @@ def test_a_network_that_cannot_fit_is_refused(override):
 
 
 def test_repeats_that_cannot_fit_are_refused_before_they_are_built(monkeypatch):
-    monkeypatch.setattr("mstrain.train.network.usable_memory", lambda: 1e9)
-    monkeypatch.setattr("mstrain.nn.budget.usable_memory", lambda: 1e9)
+    monkeypatch.setattr("mstrain.train.build.network.usable_memory", lambda: 1e9)
+    monkeypatch.setattr("mstrain.nn.weight_budget.usable_memory", lambda: 1e9)
     message = refusal(f"network={repeated(9000, '{type: Dense, out_channels: 200}')}")
     assert "its weights reach 1.4 GB" in message  # all 9,000, where building stops at a third
 

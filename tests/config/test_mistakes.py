@@ -153,15 +153,15 @@ def test_a_batch_whose_activations_do_not_fit_is_refused(name, mode):
 
 
 def test_a_run_far_from_the_memory_limit_is_not_planned_twice(monkeypatch):
-    monkeypatch.setattr("mstrain.train.memory.explain_step", pytest.fail)
+    monkeypatch.setattr("mstrain.train.build.memory_check.explain_step", pytest.fail)
     assert command("run", "base.yaml").exit_code == 0
 
 
 def test_a_run_that_only_just_fits_is_not_refused(monkeypatch):
     peak = json.loads(command("explain", "base.yaml", "--json").stdout)["peak_bytes"]
-    monkeypatch.setattr("mstrain.train.memory.usable_memory", lambda swap=0: peak)
+    monkeypatch.setattr("mstrain.train.build.memory_check.usable_memory", lambda swap=0: peak)
     assert command("run", "base.yaml").exit_code == 0
-    monkeypatch.setattr("mstrain.train.memory.usable_memory", lambda swap=0: peak - 1)
+    monkeypatch.setattr("mstrain.train.build.memory_check.usable_memory", lambda swap=0: peak - 1)
     assert command("run", "base.yaml").exit_code == 2
 
 

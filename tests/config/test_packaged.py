@@ -8,7 +8,7 @@ import pytest
 from mstrain import float16, float32
 from mstrain.config import load
 from mstrain.config.packaged import packaged_configs
-from mstrain.train.inspection import summarize_cells
+from mstrain.train.build.dry_run import summarize_cells
 from tests.config.helpers import command, experiment, logged, trained, weights
 
 CONFIGS = packaged_configs()

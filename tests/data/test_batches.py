@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from mstrain.data import Column, Dataset, Split, ahead
+from mstrain.data import Column, Dataset, Split, prefetch
 from mstrain.data import batches as batching
 from mstrain.data.augment import Cutmix, Erasing, Flip, Mixup, PadCrop, RandomResizedCrop
 from mstrain.data.batches import batch_specs, batches, training_batches
@@ -61,7 +61,7 @@ def test_a_part_has_those_rows_of_the_whole_batch(augmentations, part):
 def test_blocks_and_threads_change_no_value(augmentations, monkeypatch):
     expected = epoch(augmentations)
     monkeypatch.setattr(batching, "GATHER_BYTES", 1)
-    monkeypatch.setattr(ahead, "WORTH_A_THREAD_SECONDS", -1)
+    monkeypatch.setattr(prefetch, "WORTH_A_THREAD_SECONDS", -1)
     assert_same(epoch(augmentations), expected)
 
 
@@ -101,12 +101,12 @@ class Watched(Column):
 
 
 def test_slow_batches_are_made_ahead_but_not_without_end():
-    column = Watched(pause=2 * ahead.WORTH_A_THREAD_SECONDS)
+    column = Watched(pause=2 * prefetch.WORTH_A_THREAD_SECONDS)
     made = batches(Split(column), np.arange(10), 1)
     for _ in range(3):
         next(made)
-    assert column.reached[2 + ahead.JOBS_AHEAD].wait(30)
-    assert not column.reached[3 + ahead.JOBS_AHEAD].is_set()
+    assert column.reached[2 + prefetch.JOBS_AHEAD].wait(30)
+    assert not column.reached[3 + prefetch.JOBS_AHEAD].is_set()
     for _ in range(5):
         next(made)
     with pytest.raises(UsageError, match="ninth"):
@@ -115,7 +115,7 @@ def test_slow_batches_are_made_ahead_but_not_without_end():
 
 
 def test_quick_batches_are_made_in_the_callers_thread(monkeypatch):
-    monkeypatch.setattr(ahead, "WORTH_A_THREAD_SECONDS", 1e9)
+    monkeypatch.setattr(prefetch, "WORTH_A_THREAD_SECONDS", 1e9)
     column = Watched()
     assert len(list(batches(Split(column), np.arange(8), 1))) == 8
     assert set(column.threads) == {threading.current_thread()}

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from mstrain.data.idx import read_idx
+from mstrain.data.io.idx import read_idx
 from mstrain.errors import UsageError
 
 HEADER = b"\0\0\x08\x01" + struct.pack(">I", 100_000)

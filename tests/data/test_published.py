@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mstrain.data import Cifar10, Cifar100, FashionMnist, Mnist
-from mstrain.data.download import Published, download
-from mstrain.data.idx import read_idx
+from mstrain.data.io.download import Published, download
+from mstrain.data.io.idx import read_idx
 from mstrain.errors import RunError, UsageError
 from tests.data.helpers import allocating_under, assert_same_data, mutations
 

@@ -1,6 +1,7 @@
 import pytest
 
-from mstrain.data import Text, text
+from mstrain.data import Text
+from mstrain.data.sources import text
 from mstrain.errors import UsageError
 from tests.data.helpers import assert_same_data, stored
 

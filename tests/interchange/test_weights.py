@@ -17,7 +17,7 @@ from mstrain import (
 )
 from mstrain.errors import RunError, UsageError
 from mstrain.interchange import is_hub_name, load_weights
-from mstrain.interchange.output import replacing
+from mstrain.system.files import replacing
 
 
 def values(cell):

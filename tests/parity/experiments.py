@@ -34,7 +34,7 @@ def verdict_of(config, *overrides, kind="graph-vs-pynative", **options):
     return compare(KINDS[kind], load(config, overrides), **options)
 
 
-def place_of(verdict):
+def location_of(verdict):
     assert not verdict.passed
     divergence = verdict.divergence
     return divergence.step, divergence.phase, divergence.cell

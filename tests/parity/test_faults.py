@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from mstrain.backends.cpu import executor as cpu
-from mstrain.backends.cpu.blueprint import drawn_up
-from mstrain.backends.cpu.program import CpuProgram
+from mstrain.backends.cpu.runtime.executable import drawn_up
+from mstrain.backends.cpu.runtime.program import CpuProgram
 from mstrain.compiler import make_plan
 from mstrain.compiler.kernel import Body
 from mstrain.core import primitives
 from mstrain.core.dtypes import float32
-from mstrain.parity.tolerances import Tolerances
-from tests.parity.experiments import DENSE, RESNET, place_of, verdict_of
+from mstrain.parity.checks.tolerances import Tolerances
+from tests.parity.experiments import DENSE, RESNET, location_of, verdict_of
 
 FAULTS = {
     "forward": (1, "forward"),
@@ -31,14 +31,14 @@ IN_RESNET = ["forward", "gradient", "from step 4", "eval", "nan"]
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_cell_is_named(fault, kind):
     verdict = verdict_of(DENSE, f"network.odd.fault={fault}", kind=kind)
-    assert place_of(verdict) == (*FAULTS[fault], "odd")
+    assert location_of(verdict) == (*FAULTS[fault], "odd")
     assert verdict.same_dtypes == (fault != "dtype")
 
 
 @pytest.mark.parametrize("fault", IN_RESNET)
 def test_a_faulty_cell_is_named_inside_resnet20(fault):
     verdict = verdict_of(RESNET, f"network.fault={fault}")
-    assert place_of(verdict) == (*FAULTS[fault], "layer2.1.bn1.1")
+    assert location_of(verdict) == (*FAULTS[fault], "layer2.1.bn1.1")
 
 
 def test_the_error_is_the_size_of_the_fault_and_no_other_cell_is_blamed():
@@ -51,7 +51,7 @@ def test_the_error_is_the_size_of_the_fault_and_no_other_cell_is_blamed():
 
 @pytest.mark.parametrize("extra", ["train.clip_norm=0.01", "train.micro_batches=2"])
 def test_a_wrong_gradient_is_named_whatever_follows_it(extra):
-    assert place_of(verdict_of(DENSE, "network.odd.fault=gradient", extra)) == (
+    assert location_of(verdict_of(DENSE, "network.odd.fault=gradient", extra)) == (
         1,
         "gradient",
         "odd",
@@ -65,25 +65,25 @@ def test_a_wrong_gradient_is_named_under_a_second_derivative():
         "network": {"type": "InputGradient", "network": [*layers, "Dense"]},
         "loss": "MSELoss",
     }
-    assert place_of(verdict_of(config)) == (1, "gradient", "network.2")
+    assert location_of(verdict_of(config)) == (1, "gradient", "network.2")
 
 
 @pytest.mark.parametrize("amp", ["O0", "O2"])
 def test_nan_on_both_sides_fails(amp):
     overrides = "network.odd.fault=nan", "network.odd.everywhere=true", f"amp={amp}"
-    assert place_of(verdict_of(DENSE, *overrides)) == (1, "forward", "odd")
+    assert location_of(verdict_of(DENSE, *overrides)) == (1, "forward", "odd")
 
 
 def test_nan_on_one_side_is_not_excused_as_an_overflow():
     verdict = verdict_of(DENSE, "network.odd.fault=nan", "amp=O2")
-    assert (place_of(verdict), verdict.steps) == ((1, "forward", "odd"), 1)
+    assert (location_of(verdict), verdict.steps) == ((1, "forward", "odd"), 1)
 
 
 @pytest.mark.parametrize(("config", "cell"), [(DENSE, "last"), (RESNET, "layer2.1.conv2")])
 def test_an_update_that_is_off_by_a_percent_is_named(config, cell):
     overrides = "optimizer.type=FaultyMomentum", f"optimizer.weight={cell}.weight"
     verdict = verdict_of(config, *overrides)
-    assert place_of(verdict) == (1, "update", cell)
+    assert location_of(verdict) == (1, "update", cell)
     assert verdict.divergence.tensor == f"{cell}.weight"
 
 
@@ -91,13 +91,13 @@ def test_a_wrong_gradient_in_both_modes_shows_against_the_finite_difference():
     overrides = "network.odd.fault=gradient", "network.odd.everywhere=true"
     assert verdict_of(DENSE, *overrides).passed
     verdict = verdict_of(DENSE, *overrides, kind="graph-vs-reference")
-    assert place_of(verdict) == (1, "gradient", "odd")
+    assert location_of(verdict) == (1, "gradient", "odd")
     assert verdict.divergence.check.error == pytest.approx(0.005, rel=0.01)
 
 
 def test_a_wrong_gradient_rule_shows_against_the_finite_difference(monkeypatch):
     monkeypatch.setattr(primitives.tanh, "derivatives", (lambda g, y, x: g * (1.0001 - y * y),))
-    assert place_of(verdict_of(DENSE, kind="graph-vs-reference")) == (1, "gradient", "act")
+    assert location_of(verdict_of(DENSE, kind="graph-vs-reference")) == (1, "gradient", "act")
 
 
 @pytest.mark.parametrize(
@@ -109,14 +109,22 @@ def test_the_smallest_faults_that_the_docs_promise(fault, dtype, size):
     verdict = verdict_of(
         DENSE, f"network.odd={{type: FaultyDense, fault: {fault}, size: {size}}}", amp
     )
-    assert place_of(verdict) == (1, fault, "odd")
+    assert location_of(verdict) == (1, fault, "odd")
 
 
 def test_the_smallest_faults_in_an_update_and_in_a_shared_gradient():
     overrides = "optimizer.type=FaultyMomentum", "optimizer.weight=last.weight"
-    assert place_of(verdict_of(DENSE, *overrides, "optimizer.size=0.0002")) == (1, "update", "last")
+    assert location_of(verdict_of(DENSE, *overrides, "optimizer.size=0.0002")) == (
+        1,
+        "update",
+        "last",
+    )
     shared = "network.odd={fault: gradient, everywhere: true, size: 1e-5}"
-    assert place_of(verdict_of(DENSE, shared, kind="graph-vs-reference")) == (1, "gradient", "odd")
+    assert location_of(verdict_of(DENSE, shared, kind="graph-vs-reference")) == (
+        1,
+        "gradient",
+        "odd",
+    )
 
 
 def test_the_tolerances_can_be_overridden():
@@ -134,7 +142,7 @@ def test_a_wrong_batch_among_the_steps_of_one_call_is_found(monkeypatch):
 
     monkeypatch.setattr(CpuProgram, "repeated", stuck_at_second_batch)
     verdict = verdict_of(DENSE)
-    assert place_of(verdict) == (3, "forward", "loss")
+    assert location_of(verdict) == (3, "forward", "loss")
     assert list(verdict.as_json()["first_divergence"]["values"]) == ["in one call", "step by step"]
 
 
@@ -148,7 +156,7 @@ def test_a_wrong_state_after_the_steps_of_one_call_is_found(monkeypatch):
 
     monkeypatch.setattr(CpuProgram, "repeated", one_step_too_many)
     verdict = verdict_of(DENSE, steps=3)
-    assert place_of(verdict)[0] == 3
+    assert location_of(verdict)[0] == 3
     assert verdict.max_error > 0.01
 
 
@@ -178,7 +186,7 @@ def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
         cells.update(node.origin.cell for node in kernel.nodes)
         return replace(kernel, body=tuple(body.instructions))
 
-    def faulty_blueprint(graph, target, *strides):
+    def faulty_executable(graph, target, *strides):
         """Made afresh, so that the fault never reaches the cache of whole programs."""
         plan = make_plan(graph, target, *strides)
         if (kernel := next(filter(suits, plan.kernels), None)) and graph.writes:
@@ -188,7 +196,7 @@ def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
                 plan.kernels[plan.kernels.index(kernel)] = spoilt(kernel, variables)
         return drawn_up(plan, graph, target)
 
-    monkeypatch.setattr(cpu, "blueprint_for", faulty_blueprint)
+    monkeypatch.setattr(cpu, "executable_for", faulty_executable)
     return cells
 
 
@@ -206,6 +214,6 @@ def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
 def test_a_fault_in_one_fused_kernel_is_named(monkeypatch, config, cell, phase, only_as_run):
     fused = plant_in_kernel(monkeypatch, cell, phase == "gradient", only_as_run)
     verdict = verdict_of(config)
-    step, found_phase, found_cell = place_of(verdict)
+    step, found_phase, found_cell = location_of(verdict)
     assert (step, found_phase) == (1, phase)
     assert found_cell in fused

@@ -12,9 +12,9 @@ from mstrain.config import load
 from mstrain.config.packaged import packaged_configs
 from mstrain.errors import UsageError
 from mstrain.parity.kinds import KINDS
-from mstrain.parity.reports import junit, markdown
-from mstrain.parity.results import Result, Results
-from mstrain.parity.sweep import Case, default_sweep, read_sweep
+from mstrain.parity.sweep.cases import Case, default_sweep, read_sweep
+from mstrain.parity.sweep.reports import junit, markdown
+from mstrain.parity.sweep.results import Result, Results
 
 START = "configs: [a.yaml]\ncompare: [graph-vs-pynative]\n"
 

@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 from safetensors.numpy import load_file
 
-from mstrain.train.watcher import Watcher
+from mstrain.train.callbacks import Callback
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PLUGIN = str(Path(__file__).with_name("plugin.py"))
@@ -62,7 +62,7 @@ EVERYTHING = {
 """Twelve steps an epoch, with every kind of state that a checkpoint has to hold."""
 
 
-class Listener(Watcher):
+class Listener(Callback):
     def __init__(self):
         self.notes = []
 

@@ -11,7 +11,7 @@ from tests.train.runs import LINE, Listener
 
 def test_the_caller_hears_the_notes_and_keeps_its_mode_and_random_state(train):
     before, listener = (np.random.get_state()[1].tolist(), int(random.key)), Listener()
-    train(LINE, "mode=graph", "seed=3", watcher=listener)
+    train(LINE, "mode=graph", "seed=3", callback=listener)
     assert listener.notes == ["2 rows are empty"]
     assert context.get_context("mode") == context.PYNATIVE_MODE
     assert (np.random.get_state()[1].tolist(), int(random.key)) == before

@@ -7,8 +7,8 @@ from mstrain.config import load
 from mstrain.config.settings import EarlyStop
 from mstrain.errors import UsageError
 from mstrain.runtime import graph_of
-from mstrain.train.experiment import assembled
-from mstrain.train.tally import Tally
+from mstrain.train.build.experiment import assembled
+from mstrain.train.progress import Progress
 from tests.train.runs import (
     CONFIGS,
     EVERYTHING,
@@ -50,7 +50,7 @@ def test_without_early_stopping_the_best_epoch_is_kept_beside_the_last(train):
     ],
 )
 def test_patience_counts_the_epochs_without_a_gain(rule, values, best, last):
-    tally, remaining = Tally(), iter(values)
+    tally, remaining = Progress(), iter(values)
     while not tally.out_of_patience(rule):
         tally.close_epoch(tally.open_record() | {"eval": {rule.metric: next(remaining)}}, rule)
     assert (tally.best["epoch"], tally.last["epoch"]) == (best, last)
@@ -86,7 +86,7 @@ def test_a_head_for_other_classes_is_reset_and_any_other_mismatch_refused(train)
     base, listener = train(SMALL, "train.steps=1"), Listener()
     data = {"type": "random", "samples": 8, "input_shape": [1, 8, 8], "classes": 3}
     source = f"train.init_from={base['run_dir']}"
-    tuned = train(SMALL | {"data": data}, source, "train.freeze=hidden", watcher=listener)
+    tuned = train(SMALL | {"data": data}, source, "train.freeze=hidden", callback=listener)
     assert "`head` was reset" in listener.notes[0]
     assert np.array_equal(weights(tuned)["hidden.weight"], weights(base)["hidden.weight"])
     with pytest.raises(UsageError, match=r"`hidden\.weight` has shape"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mstrain.errors import RunError
-from mstrain.train.checkpoints import read_checkpoint
+from mstrain.runs.checkpoints import read_checkpoint
 from tests.train.runs import LINE, Listener, checkpoints, same_bits, step_rows, weights
 
 HALF = "network.fc.to_float=float16"
@@ -68,5 +68,5 @@ def test_a_hundred_overflows_in_a_row_end_the_run(train):
 
 def test_a_run_that_skipped_every_step_says_so(train):
     listener = Listener()
-    train(LINE, HALF, "optimizer.loss_scale=1e9", watcher=listener)
+    train(LINE, HALF, "optimizer.loss_scale=1e9", callback=listener)
     assert "nothing was learnt" in listener.notes[-1]

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from mstrain.config import load
+from mstrain.runs.folder import RunFolder
 from mstrain.train import evaluation
+from mstrain.train.build.experiment import assembled, configured, load_data
+from mstrain.train.build.objective import build_objective
 from mstrain.train.evaluation import evaluate
-from mstrain.train.experiment import assembled, configured, load_data
-from mstrain.train.objective import build_objective
-from mstrain.train.run_folder import RunFolder
 from tests.train.runs import EVERYTHING, LINE, SMALL, folder_of, weights
 
 

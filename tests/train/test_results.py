@@ -7,9 +7,9 @@ import pytest
 
 from mstrain.config import load
 from mstrain.errors import UsageError
-from mstrain.train.experiment import load_data
-from mstrain.train.prediction import predict
-from mstrain.train.report import write_report
+from mstrain.inference.predict import predict
+from mstrain.report import write_report
+from mstrain.train.build.experiment import load_data
 from tests.train.runs import LINE, SMALL, confusion, contents, folder_of, weights
 
 

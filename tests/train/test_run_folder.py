@@ -9,9 +9,9 @@ import pytest
 
 import mstrain
 from mstrain.errors import RunError, UsageError
-from mstrain.train.checkpoints import read_checkpoint
-from mstrain.train.run_folder import RunFolder
-from mstrain.train.watcher import Watcher
+from mstrain.runs.checkpoints import read_checkpoint
+from mstrain.runs.folder import RunFolder
+from mstrain.train.callbacks import Callback
 from tests.train.runs import (
     LINE,
     assert_same_run,
@@ -50,13 +50,13 @@ def test_each_run_gets_a_new_folder(tmp_path, monkeypatch):
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
     out, refusals = tmp_path / "shared", []
 
-    class Rival(Watcher):
+    class Rival(Callback):
         def finished_epoch(self, record):
             with pytest.raises(UsageError, match="another run is using") as error:
                 train(LINE, out=out, resume=True)
             refusals.append(error)
 
-    assert_same_run(train(LINE, out=out, watcher=Rival()), train(LINE))
+    assert_same_run(train(LINE, out=out, callback=Rival()), train(LINE))
     assert len(refusals) == 2
 
 
@@ -65,7 +65,7 @@ def test_a_run_without_room_fails_with_its_checkpoint_intact(train, tmp_path, ro
     out, limits = tmp_path / "full", resource.getrlimit(resource.RLIMIT_FSIZE)
     settings = "train.checkpoint_every=2", "train.epochs=3"
 
-    class Filler(Watcher):
+    class Filler(Callback):
         def noted(self, note):
             pass
 
@@ -75,7 +75,7 @@ def test_a_run_without_room_fails_with_its_checkpoint_intact(train, tmp_path, ro
 
     try:
         with pytest.raises(RunError, match=r"cannot write to .*--resume"):
-            train(LINE, *settings, out=out, watcher=Filler())
+            train(LINE, *settings, out=out, callback=Filler())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert read_checkpoint(checkpoints(out)[-1]).tally.step == 2
@@ -120,7 +120,7 @@ def test_memory_does_not_grow_with_the_steps(train, monkeypatch):
     monkeypatch.setattr("mstrain.train.loop.REPORT_SECONDS", 0.0)
     sizes = {}
 
-    class Gauge(Watcher):
+    class Gauge(Callback):
         def finished_epoch(self, record):
             if record["epoch"] == 2:
                 tracemalloc.start()
@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_steps(train, monkeypatch):
                 sizes[record["step"]] = tracemalloc.get_traced_memory()[0]
 
     try:
-        run = train(LINE, "mode=graph", "train.epochs=50", "train.log_every=1", watcher=Gauge())
+        run = train(LINE, "mode=graph", "train.epochs=50", "train.log_every=1", callback=Gauge())
     finally:
         tracemalloc.stop()
     assert sizes[10_000] - sizes[2_000] < 8 * 8_000  # less than one pointer a step

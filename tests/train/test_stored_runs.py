@@ -7,12 +7,12 @@ import pytest
 
 import mstrain
 from mstrain.config import load
-from mstrain.train.checkpoints import checkpoint_paths, read_checkpoint
+from mstrain.report import write_report
+from mstrain.runs.checkpoints import checkpoint_paths, read_checkpoint
+from mstrain.runs.folder import RunFolder
+from mstrain.train.build.experiment import configured, load_data
+from mstrain.train.build.objective import build_objective
 from mstrain.train.evaluation import evaluate
-from mstrain.train.experiment import configured, load_data
-from mstrain.train.objective import build_objective
-from mstrain.train.report import write_report
-from mstrain.train.run_folder import RunFolder
 from tests.train.runs import Listener, checkpoints, step_rows, weights
 
 RUN_V1 = Path(__file__).parents[1] / "fixtures" / "run_v1"
@@ -42,7 +42,7 @@ def test_its_checkpoints_are_whole():
 def test_it_goes_on_as_it_did_when_it_was_made(tmp_path):
     out, listener = shutil.copytree(RUN_V1, tmp_path / "moved"), Listener()
     checkpoints(out)[-1].unlink()
-    summary = mstrain.run(out / "config.yaml", out=out, resume=True, watcher=listener)
+    summary = mstrain.run(out / "config.yaml", out=out, resume=True, callback=listener)
     assert "after step 20" in listener.notes[0]
     stored = RunFolder(RUN_V1).summary()
     assert summary["skipped_steps"] == stored["skipped_steps"]

@@ -9,8 +9,8 @@ from mstrain import Tensor, nn
 from mstrain.config import load
 from mstrain.data.batches import epoch_order
 from mstrain.errors import UsageError
-from mstrain.train.experiment import assembled, load_data
-from mstrain.train.inspection import explain_step
+from mstrain.train.build.dry_run import explain_step
+from mstrain.train.build.experiment import assembled, load_data
 from tests.train.runs import (
     CONFIGS,
     EVERYTHING,

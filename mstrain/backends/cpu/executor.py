@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.backends.cpu import jit
-from mstrain.backends.cpu.blueprint import blueprint_for, drawn_up
-from mstrain.backends.cpu.codegen import emit_kernel
-from mstrain.backends.cpu.heap import keep_freed_memory
+from mstrain.backends.cpu.codegen.emit import emit_kernel
 from mstrain.backends.cpu.machine import Machine, host, thread_count
-from mstrain.backends.cpu.memory import Memory
-from mstrain.backends.cpu.program import CpuProgram
-from mstrain.backends.cpu.slicing import one_slice
+from mstrain.backends.cpu.runtime import jit
+from mstrain.backends.cpu.runtime.executable import drawn_up, executable_for
+from mstrain.backends.cpu.runtime.malloc_tuning import keep_freed_memory
+from mstrain.backends.cpu.runtime.program import CpuProgram
+from mstrain.backends.cpu.schedule.buffers import Memory
+from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import Explanation, KernelSummary, make_plan
+from mstrain.compiler.graph.materialize import VIEWS
 from mstrain.compiler.kernel import Kernel
-from mstrain.compiler.storage import VIEWS
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import HALVES, Array, float32
@@ -63,7 +63,7 @@ class CpuExecutor:
         return _single(self.target, primitive, layouts, tuple(params.items())).run(arrays)[0]
 
     def compile(self, graph: Graph) -> CpuProgram:
-        return CpuProgram(blueprint_for(graph, self.target), graph, self.target.threads)
+        return CpuProgram(executable_for(graph, self.target), graph, self.target.threads)
 
     def explain(
         self, graph: Graph, source: bool = False, profile_inputs: Sequence[Array] | None = None
@@ -80,8 +80,8 @@ class CpuExecutor:
             texts = [None if each.call else _source(each, machine) for each in plan.kernels]
             kernels = [replace(k, source=text) for k, text in zip(kernels, texts, strict=True)]
         if profile_inputs is not None:
-            blueprint = drawn_up(plan, graph, self.target)
-            program = CpuProgram(blueprint, graph, self.target.threads, timed=True)
+            executable = drawn_up(plan, graph, self.target)
+            program = CpuProgram(executable, graph, self.target.threads, timed=True)
             times = program.profile(profile_inputs, PROFILE_SECONDS)
             kernels = [replace(k, milliseconds=ms) for k, ms in zip(kernels, times, strict=True)]
         outside = sum(buffer.bytes for buffer in plan.external)
@@ -105,4 +105,4 @@ def _single(
         inputs = tuple(trace.input(Spec(shape, dtype)) for shape, dtype, _ in layouts)
         trace.output(primitive.apply(inputs, dict(params)))
     strides = [tuple(step // dtype.itemsize for step in steps) for _, dtype, steps in layouts]
-    return CpuProgram(blueprint_for(trace.graph, target, strides), trace.graph, target.threads)
+    return CpuProgram(executable_for(trace.graph, target, strides), trace.graph, target.threads)

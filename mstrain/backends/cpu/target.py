@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from mstrain.backends.cpu.blocking import nest_blocks, slice_blocks
-from mstrain.backends.cpu.builder import CACHE_LINE
-from mstrain.backends.cpu.chains import Chainer
-from mstrain.backends.cpu.decomposition import decomposed
+from mstrain.backends.cpu.codegen.builder import CACHE_LINE
 from mstrain.backends.cpu.machine import Machine
-from mstrain.backends.cpu.slicing import one_slice, with_running_totals
-from mstrain.backends.cpu.tiling import Product, best_blocks
+from mstrain.backends.cpu.rewrites.decomposition import decomposed
+from mstrain.backends.cpu.schedule.batch_tiling import Chainer
+from mstrain.backends.cpu.schedule.blocking import nest_blocks, slice_blocks
+from mstrain.backends.cpu.schedule.kernel_slicing import one_slice, with_running_totals
+from mstrain.backends.cpu.schedule.matmul_tiling import Product, best_blocks
+from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
-from mstrain.compiler.partials import part_count, split_reduction
-from mstrain.compiler.rewriting import Rule
+from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
 from mstrain.core.dispatch import Primitive
 from mstrain.core.graph import Node
 from mstrain.core.shapes import Order, Shape

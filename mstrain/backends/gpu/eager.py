@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from mstrain.backends.gpu.arrays import GpuArray
-from mstrain.backends.gpu.device import Device
-from mstrain.backends.gpu.routine import Routine
+from mstrain.backends.gpu.runtime.arrays import GpuArray
+from mstrain.backends.gpu.runtime.device import Device
+from mstrain.backends.gpu.runtime.executable import Executable
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler import make_plan
 from mstrain.core import primitives as p
@@ -34,7 +34,7 @@ class Eager:
         self._device, self._target = device, target
         self._uploaded: dict[int, GpuArray] = {}
         self._number = lru_cache(maxsize=1024)(self._upload_number)
-        self._routine = lru_cache(maxsize=4096)(self._compile)
+        self._executable = lru_cache(maxsize=4096)(self._compile)
 
     def run(
         self, primitive: Primitive, arrays: Sequence[Any], params: Mapping[str, Any], spec: Spec
@@ -57,24 +57,26 @@ class Eager:
 
     def _launch(self, primitive: Primitive, inputs: Sequence[GpuArray], params: Params) -> GpuArray:
         layouts = tuple((array.shape, array.dtype, array.strides) for array in inputs)
-        routine, constants = self._routine(primitive, layouts, params)
-        ((buffer, shape, order),) = routine.plan.outputs
+        executable, constants = self._executable(primitive, layouts, params)
+        ((buffer, shape, order),) = executable.plan.outputs
         result = GpuArray.empty(self._device, shape, buffer.dtype, dense_strides(shape, order))
-        scratch = self._device.allocate(routine.scratch_bytes) if routine.scratch_bytes else None
+        scratch = (
+            self._device.allocate(executable.scratch_bytes) if executable.scratch_bytes else None
+        )
         addresses = [array.address for array in (*constants, *inputs, result)]
-        for step in routine.bound(addresses, 0 if scratch is None else scratch.ptr):
+        for step in executable.bound(addresses, 0 if scratch is None else scratch.ptr):
             step()
         return result
 
     def _compile(
         self, primitive: Primitive, layouts: Layouts, params: Params
-    ) -> tuple[Routine, list[GpuArray]]:
+    ) -> tuple[Executable, list[GpuArray]]:
         with tracing() as trace:
             inputs = tuple(trace.input(Spec(shape, dtype)) for shape, dtype, _ in layouts)
             trace.output(primitive.apply(inputs, dict(params)))
         plan = make_plan(trace.graph, self._target, [strides for *_, strides in layouts])
         constants = [GpuArray.uploaded(self._device, each) for each in plan.constants.values()]
-        return Routine(plan, self._device, self._target), constants
+        return Executable(plan, self._device, self._target), constants
 
     def _resident(self, array: Array | GpuArray) -> GpuArray:
         """A tensor never changes, so its values go to the device once."""

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mstrain.backends.gpu.arrays import GpuArray
-from mstrain.backends.gpu.device import Device
 from mstrain.backends.gpu.eager import Eager
 from mstrain.backends.gpu.planner import explanation_of
-from mstrain.backends.gpu.program import GpuProgram
-from mstrain.backends.gpu.routine import Routine
+from mstrain.backends.gpu.runtime.arrays import GpuArray
+from mstrain.backends.gpu.runtime.device import Device
+from mstrain.backends.gpu.runtime.executable import Executable
+from mstrain.backends.gpu.runtime.program import GpuProgram
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler import Explanation, Plan, make_plan
 from mstrain.core.dispatch import Primitive
@@ -56,5 +56,5 @@ class GpuExecutor:
         return GpuArray(self.device, copy.data, copy.shape, copy.dtype, strides)
 
     def _program(self, plan: Plan) -> GpuProgram:
-        routine = Routine(plan, self.device, self.target)
-        return GpuProgram(routine, self.device, self._eager.row_major)
+        executable = Executable(plan, self.device, self.target)
+        return GpuProgram(executable, self.device, self._eager.row_major)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from mstrain.backends.gpu import cublaslt, cudnn
-from mstrain.backends.gpu.threads import useful_parts
+from mstrain.backends.gpu.libraries import cublaslt, cudnn
+from mstrain.backends.gpu.schedule.thread_mapping import useful_parts
+from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
-from mstrain.compiler.partials import part_count, split_reduction
-from mstrain.compiler.rewriting import Rule
+from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.graph import Node

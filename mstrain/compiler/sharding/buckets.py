@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
-from mstrain.compiler.sharding.layout import MeshAxis
+from mstrain.compiler.sharding.placement import MeshAxis
 from mstrain.core import primitives as p
 from mstrain.core.graph import Graph, Node
 

@@ -8,20 +8,20 @@ from itertools import chain
 
 import numpy as np
 
+from mstrain.compiler.graph.simplify import simplify
+from mstrain.compiler.sharding.annotations import operands, reshard
 from mstrain.compiler.sharding.buckets import join_exchanges
 from mstrain.compiler.sharding.collectives import Channel
-from mstrain.compiler.sharding.description import CollectiveSummary, TensorSummary
-from mstrain.compiler.sharding.layout import Cut, Division, Layout
-from mstrain.compiler.sharding.marks import operands, reshard
+from mstrain.compiler.sharding.explain import CollectiveSummary, TensorSummary
+from mstrain.compiler.sharding.placement import Cut, Division, Sharding
 from mstrain.compiler.sharding.propagation import Placement, Propagation, summed_as
 from mstrain.compiler.sharding.resharding import Held, Resharder
 from mstrain.compiler.sharding.variables import VariablePart, part_of, propagate
-from mstrain.compiler.simplify import simplify
 from mstrain.core import Parameter, Tensor
 from mstrain.core.graph import Graph, Node, Origin
-from mstrain.core.labels import Part
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Order, Shape, Spec
+from mstrain.core.sharding_rules import Part
 from mstrain.core.tracing import Trace, tracing
 
 
@@ -56,7 +56,7 @@ def partition(
     graph = simplify(graph)
     _give_variables_leaves(graph)
     rows = [graph.inputs[position] for position in own_rows]
-    offered = {x: Layout.by_rows(x.shape, division.devices) for x in _batch(graph) + rows}
+    offered = {x: Sharding.by_rows(x.shape, division.devices) for x in _batch(graph) + rows}
     propagation = propagate(graph, offered, division)
     orders = {x.shape: filter_order for x in graph.reads if x.ndim == 4 and filter_order}
     with tracing() as trace, scope.changed(precision=None, origin=Origin()):
@@ -123,10 +123,10 @@ class _Writer:
     ) -> None:
         self._trace, self._propagation, self._division = trace, propagation, division
         self._rank = division.rank
-        self._versions: dict[Node, dict[Layout, Held]] = {}
+        self._versions: dict[Node, dict[Sharding, Held]] = {}
         self.resharder = Resharder(division.rank, orders)
         self.parts: dict[Parameter, VariablePart] = {}
-        self.layouts: dict[Node, Layout] = {}
+        self.layouts: dict[Node, Sharding] = {}
         """The layout in which each value is first there."""
 
     def add_input(self, node: Node, own_rows: bool) -> tuple[slice, ...]:
@@ -149,13 +149,13 @@ class _Writer:
                 self._keep(node, self._computed(node, self._propagation.placements[node]))
         for node in graph.outputs:
             scope.origin = node.origin
-            self._trace.output(self._in_layout(node, Layout.whole(node.shape)).part)
+            self._trace.output(self._in_layout(node, Sharding.whole(node.shape)).part)
         for variable, node in graph.writes.items():
             scope.origin = node.origin
             layout = offered[graph.reads[variable]]
             self._trace.write(self._stored(variable, layout), self._in_layout(node, layout).part)
 
-    def _stored(self, variable: Parameter, layout: Layout) -> Parameter:
+    def _stored(self, variable: Parameter, layout: Sharding) -> Parameter:
         if layout.cut_by:
             self.parts[variable] = part_of(variable, layout, self._division)
         return self.parts.get(variable, variable)
@@ -163,7 +163,7 @@ class _Writer:
     def _keep(self, node: Node, held: Held) -> None:
         self._versions[node], self.layouts[node] = {held.layout: held}, held.layout
 
-    def _in_layout(self, node: Node, goal: Layout) -> Held:
+    def _in_layout(self, node: Node, goal: Sharding) -> Held:
         versions = self._versions[node]
         if self.layouts[node] in versions and self.layouts[node].partial - goal.partial:
             self._versions[node] = versions = self._summed(node)
@@ -173,7 +173,7 @@ class _Writer:
             versions[goal] = self.resharder.convert(source, goal)
         return versions[goal]
 
-    def _summed(self, node: Node) -> dict[Layout, Held]:
+    def _summed(self, node: Node) -> dict[Sharding, Held]:
         """Add a partial sum up once for all its readers, scattering it if they all want parts."""
         (held,) = self._versions[node].values()
         with scope.changed(origin=node.origin):
@@ -200,14 +200,14 @@ class _Writer:
             return held
         return self._combined(node, held, layouts[0])
 
-    def _combined(self, node: Node, held: Held, operand: Layout) -> Held:
+    def _combined(self, node: Node, held: Held, operand: Sharding) -> Held:
         """Finish an extremum: gather each rank's own, and take the extremum of those."""
         assert node.primitive is not None
         cuts, shape = list(held.layout.cuts), list(node.shape)
         for axis, cut in enumerate(operand.cuts):
             if cut != cuts[axis]:
                 cuts[axis], shape[axis] = Cut(cut.axes, cut.parts), cut.parts
-        candidates = held._replace(layout=Layout(tuple(cuts)), shape=tuple(shape))
+        candidates = held._replace(layout=Sharding(tuple(cuts)), shape=tuple(shape))
         gathered = self.resharder.convert(candidates, held.layout)
         result = node.primitive(gathered.part, **node.params)
         return held._replace(part=result, after=gathered.after)

@@ -13,11 +13,11 @@ from functools import reduce
 
 import numpy as np
 
-from mstrain.compiler.sharding.layout import WHOLE, Cut, Layout, MeshAxis
-from mstrain.compiler.sharding.marks import labels_of, operands, reshard, reshard_like
+from mstrain.compiler.sharding.annotations import labels_of, operands, reshard, reshard_like
+from mstrain.compiler.sharding.placement import WHOLE, Cut, MeshAxis, Sharding
 from mstrain.core.dtypes import DType, int32, widened
 from mstrain.core.graph import Graph, Node
-from mstrain.core.labels import Label, Labels, Term
+from mstrain.core.sharding_rules import Label, Labels, Term
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Placement:
     carried: frozenset[MeshAxis] = frozenset()
     """The mesh axes over which operands arrive as partial sums that pass through."""
 
-    def layout(self, term: Term) -> Layout:
-        return Layout(tuple(WHOLE if x is None else self.cuts.get(x, WHOLE) for x in term))
+    def layout(self, term: Term) -> Sharding:
+        return Sharding(tuple(WHOLE if x is None else self.cuts.get(x, WHOLE) for x in term))
 
     @property
     def reduced(self) -> frozenset[MeshAxis]:
@@ -42,11 +42,11 @@ class Placement:
         )
 
     @property
-    def result(self) -> Layout:
+    def result(self) -> Sharding:
         partial = self.carried | self.reduced if self.labels.summed else frozenset()
-        return Layout(self.layout(self.labels.result).cuts, partial)
+        return Sharding(self.layout(self.labels.result).cuts, partial)
 
-    def adopt(self, term: Term, layout: Layout) -> None:
+    def adopt(self, term: Term, layout: Sharding) -> None:
         """Cut the term's labels as the layout does, as far as that agrees with what is decided."""
         for label, wanted in zip(term, layout.cuts, strict=True):
             if label is not None and wanted.axes:
@@ -74,31 +74,31 @@ def summed_as(dtype: DType) -> DType:
 class Propagation:
     """`offered` has the layouts of leaves that come cut, or that should be used as if they did."""
 
-    def __init__(self, graph: Graph, offered: Mapping[Node, Layout]) -> None:
+    def __init__(self, graph: Graph, offered: Mapping[Node, Sharding]) -> None:
         self.placements: dict[Node, Placement] = {}
         self.offered = dict(offered)
         """The layout in which each value's readers find it."""
-        self.wanted: defaultdict[Node, list[Layout]] = defaultdict(list)
+        self.wanted: defaultdict[Node, list[Sharding]] = defaultdict(list)
         """The layouts in which each value is read, by its last reader first."""
         self._readers = Counter([*graph.outputs, *graph.writes.values()])
         self._readers.update(operand for node in graph.nodes for operand in operands(node))
         for node in graph.nodes:
             if node.primitive is None:
-                self.offered.setdefault(node, Layout.whole(node.shape))
+                self.offered.setdefault(node, Sharding.whole(node.shape))
             else:
                 self._place(node)
         for node in graph.outputs:
-            self.wanted[node].append(Layout.whole(node.shape))
+            self.wanted[node].append(Sharding.whole(node.shape))
         for variable, node in graph.writes.items():
             self.wanted[node].append(self.offered[graph.reads[variable]])
         for node in reversed(self.placements):
             self._refine(node)
 
-    def needed(self, node: Node) -> Layout:
+    def needed(self, node: Node) -> Sharding:
         """The finest layout from which all the node's readers can slice what they want."""
-        return reduce(Layout.shared, self.wanted[node] or [Layout.whole(node.shape)])
+        return reduce(Sharding.shared, self.wanted[node] or [Sharding.whole(node.shape)])
 
-    def once_summed(self, node: Node) -> Layout:
+    def once_summed(self, node: Node) -> Sharding:
         """The layout that a partial sum is added up into: cut as finely as its readers allow."""
         term = range(len(node.shape))
         placement = Placement(Labels([], term), dict(enumerate(node.shape)))
@@ -106,10 +106,10 @@ class Propagation:
             placement.adopt(term, layout)
         return placement.result
 
-    def operand_layouts(self, node: Node) -> list[Layout]:
+    def operand_layouts(self, node: Node) -> list[Sharding]:
         placement = self.placements[node]
         return [
-            Layout(placement.layout(term).cuts, placement.carried & self.offered[operand].partial)
+            Sharding(placement.layout(term).cuts, placement.carried & self.offered[operand].partial)
             for operand, term in zip(operands(node), placement.labels.inputs, strict=True)
         ]
 
@@ -145,7 +145,7 @@ class Propagation:
                 return partials.pop()
         return frozenset()
 
-    def _with_rows_cut_again(self, node: Node, placement: Placement) -> Layout:
+    def _with_rows_cut_again(self, node: Node, placement: Placement) -> Sharding:
         """After a step that needs all rows, such as a slice, the ranks share them once more."""
         result = placement.result
         if node.primitive in (reshard, reshard_like) or node.shape[:1] <= (1,) or result.partial:

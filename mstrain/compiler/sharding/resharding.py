@@ -15,7 +15,7 @@ from mstrain.compiler.sharding.collectives import (
     all_to_all,
     reduce_scatter,
 )
-from mstrain.compiler.sharding.layout import Cut, Layout, MeshAxis, peers
+from mstrain.compiler.sharding.placement import Cut, MeshAxis, Sharding, peers
 from mstrain.core import Tensor
 from mstrain.core import primitives as p
 from mstrain.core.shapes import Order, Shape, inverse, row_major, with_size
@@ -25,7 +25,7 @@ class Held(NamedTuple):
     """A rank's part of a tensor."""
 
     part: Tensor
-    layout: Layout
+    layout: Sharding
     shape: Shape
     """Of the whole tensor."""
     after: frozenset[int] = frozenset()
@@ -35,14 +35,14 @@ class Held(NamedTuple):
 class Step(NamedTuple):
     """A change of layout that takes one collective, or, for None, a slice."""
 
-    layout: Layout
+    layout: Sharding
     collective: Collective | None = None
     group: tuple[MeshAxis, ...] = ()
     scattered: int | None = None
     gathered: int | None = None
 
 
-def next_step(now: Layout, goal: Layout) -> Step:
+def next_step(now: Sharding, goal: Sharding) -> Step:
     """Steps that shrink the part come first, so that later ones have less to send."""
     shared = now.shared(goal).cuts
     coming = {
@@ -51,7 +51,7 @@ def next_step(now: Layout, goal: Layout) -> Step:
         if cut == shared[axis]
     }
 
-    def finer(layout: Layout, axis: int, by: Sequence[MeshAxis]) -> Layout:
+    def finer(layout: Sharding, axis: int, by: Sequence[MeshAxis]) -> Sharding:
         return layout.with_cut(axis, goal.cuts[axis].coarser(len(shared[axis].axes) + len(by)))
 
     busy, unsummed = now.cut_by | now.partial, now.partial - goal.partial
@@ -60,11 +60,11 @@ def next_step(now: Layout, goal: Layout) -> Step:
             return Step(finer(now, axis, group))
     for axis, mesh in coming.items():
         if group := tuple(takewhile(unsummed.__contains__, mesh)):
-            summed = Layout(now.cuts, now.partial.difference(group))
+            summed = Sharding(now.cuts, now.partial.difference(group))
             return Step(finer(summed, axis, group), reduce_scatter, group, scattered=axis)
     if unsummed:
         group = tuple(sorted(unsummed, reverse=True))
-        return Step(Layout(now.cuts, goal.partial), all_reduce, group)
+        return Step(Sharding(now.cuts, goal.partial), all_reduce, group)
     source = next(axis for axis in range(len(shared)) if axis not in coming)
     cut = now.cuts[source]
     for depth in range(len(shared[source].axes), len(cut.axes)):
@@ -90,7 +90,7 @@ class Resharder:
         self._channels: dict[tuple[int, ...], Channel] = {}
         self._rank, self._orders = rank, orders
 
-    def convert(self, held: Held, goal: Layout) -> Held:
+    def convert(self, held: Held, goal: Sharding) -> Held:
         if 0 in held.shape:
             return held._replace(part=held.part.reshape(goal.part_shape(held.shape, self._rank)))
         while held.layout != goal:

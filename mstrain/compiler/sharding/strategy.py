@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mstrain.compiler.sharding.layout import Cut, Layout, MeshAxis, mesh_axes, rank_count
-from mstrain.compiler.sharding.marks import labels_of, operands, reshard, reshard_like
+from mstrain.compiler.sharding.annotations import labels_of, operands, reshard, reshard_like
+from mstrain.compiler.sharding.placement import Cut, MeshAxis, Sharding, mesh_axes, rank_count
 from mstrain.core import Parameter, Tensor
 from mstrain.core.graph import Node
-from mstrain.core.labels import Label
 from mstrain.core.scope import scope, user_line
+from mstrain.core.sharding_rules import Label
 from mstrain.errors import UsageError
 
 Strategy: TypeAlias = tuple[tuple[int, ...], ...]
@@ -86,7 +86,7 @@ class ShardedCall:
         chosen = self._mesh_axes()
         for position, mark in enumerate(self._marks):
             mesh = (chosen[self._leader(axis)] for axis in self._axes(position))
-            mark.params = {"layout": Layout(tuple(map(Cut.of, mesh, mark.shape)))}
+            mark.params = {"layout": Sharding(tuple(map(Cut.of, mesh, mark.shape)))}
 
     @staticmethod
     def output(result: Tensor) -> Tensor:

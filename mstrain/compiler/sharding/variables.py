@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mstrain.compiler.sharding.layout import Cut, Division, Layout, mesh_axes, rank_count
-from mstrain.compiler.sharding.marks import reshard
+from mstrain.compiler.sharding.annotations import reshard
+from mstrain.compiler.sharding.placement import Cut, Division, Sharding, mesh_axes, rank_count
 from mstrain.compiler.sharding.propagation import Propagation
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import FLOATS
@@ -18,7 +18,7 @@ from mstrain.core.graph import Graph, Node
 class VariablePart(Parameter):
     """What one rank stores of a variable. It has values only while the variable is lent to it."""
 
-    def __init__(self, variable: Parameter, layout: Layout, rank: int) -> None:
+    def __init__(self, variable: Parameter, layout: Sharding, rank: int) -> None:
         nothing = np.zeros((), variable.dtype)
         shape = layout.part_shape(variable.shape, rank)
         super().__init__(Tensor.wrap(np.broadcast_to(nothing, shape)), variable.name)
@@ -29,7 +29,7 @@ class VariablePart(Parameter):
 _parts: dict[int, dict[Division, VariablePart]] = {}
 
 
-def part_of(variable: Parameter, layout: Layout, division: Division) -> VariablePart:
+def part_of(variable: Parameter, layout: Sharding, division: Division) -> VariablePart:
     """The same object for all graphs that agree on the layout, so that they share its memory."""
     if id(variable) not in _parts:
         _parts[id(variable)] = {}
@@ -40,7 +40,7 @@ def part_of(variable: Parameter, layout: Layout, division: Division) -> Variable
     return parts[division]
 
 
-def propagate(graph: Graph, inputs: Mapping[Node, Layout], division: Division) -> Propagation:
+def propagate(graph: Graph, inputs: Mapping[Node, Sharding], division: Division) -> Propagation:
     """Propagate layouts, and settle those of the variables on the way.
 
     A variable is stored as a strategy names it, or else as an earlier graph stores it, or else as
@@ -82,7 +82,7 @@ def _slots(graph: Graph, least_bytes: int) -> list[Node]:
     ]
 
 
-def _spread(node: Node, layout: Layout, devices: int) -> Layout:
+def _spread(node: Node, layout: Sharding, devices: int) -> Sharding:
     """The layout with its replicas sharing one more axis: one that divides, or else the longest."""
     spare = [axis for axis in mesh_axes(devices) if axis not in layout.cut_by]
     sizes = layout.part_shape(node.shape, 0)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from mstrain.core.dispatch import Primitive, as_tensor, promoted
 from mstrain.core.dtypes import Array, bool_
-from mstrain.core.labels import Labels
 from mstrain.core.shapes import Shape, Spec, broadcast_shapes
+from mstrain.core.sharding_rules import Labels
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from mstrain.core.dispatch import Primitive, promoted
 from mstrain.core.dtypes import FLOATS, Array, DType
-from mstrain.core.labels import Labels, Part
 from mstrain.core.primitives.movement import window_count
 from mstrain.core.shapes import Shape, Spec
+from mstrain.core.sharding_rules import Labels, Part
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

@@ -18,9 +18,9 @@ from mstrain.core.dtypes import (
     bool_,
     widened,
 )
-from mstrain.core.labels import Labels, aligned
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape, Spec, broadcast_shapes
+from mstrain.core.sharding_rules import Labels, aligned
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, INTEGERS, Array, DType, int64
-from mstrain.core.labels import Labels, Part, Term
 from mstrain.core.primitives.elementwise import where
 from mstrain.core.shapes import Shape, Spec, with_size
+from mstrain.core.sharding_rules import Labels, Part, Term
 from mstrain.core.tensor import Tensor
 from mstrain.errors import ShapeError
 

@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mstrain.core.dispatch import Primitive, promoted
 from mstrain.core.dtypes import Array, DType
-from mstrain.core.labels import Label, Labels, Part, aligned, all_but
 from mstrain.core.primitives.elementwise import sum_to
 from mstrain.core.shapes import Shape, Spec, broadcast_shapes, inverse, with_size
+from mstrain.core.sharding_rules import Label, Labels, Part, aligned, all_but
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from mstrain.core.dispatch import Primitive, promoted
 from mstrain.core.dtypes import FLOATS, Array, bool_, int32, int64
-from mstrain.core.labels import Labels, Part, all_but
 from mstrain.core.primitives.elementwise import where
 from mstrain.core.primitives.movement import iota
 from mstrain.core.shapes import Axes, Shape, Spec, axes_of
+from mstrain.core.sharding_rules import Labels, Part, all_but
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 

@@ -18,10 +18,10 @@ from math import ceil
 import numpy as np
 
 from mstrain.core.dtypes import Array
-from mstrain.data.ahead import cores
-from mstrain.data.files import some_of
 from mstrain.data.images import decoding
 from mstrain.data.images.decoding import Crop, Frame, Job
+from mstrain.data.io.files import some_of
+from mstrain.data.prefetch import cores
 from mstrain.errors import RunError, UsageError
 
 MOST_IMAGES_A_JOB = 32

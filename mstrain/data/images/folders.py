@@ -8,9 +8,9 @@ import numpy as np
 from mstrain.core.dtypes import Array, int32, uint8
 from mstrain.data.columns import Column, Computed
 from mstrain.data.dataset import Fitted, Split
-from mstrain.data.files import counted, files_in, quoted, some_of
 from mstrain.data.images.decoding import Frame
 from mstrain.data.images.files import ImageFiles
+from mstrain.data.io.files import counted, files_in, quoted, some_of
 from mstrain.errors import UsageError
 
 ENDINGS = (

@@ -8,12 +8,12 @@ from annotated_types import Gt, Le
 
 from mstrain.core import register
 from mstrain.data.dataset import Dataset, Split
-from mstrain.data.files import folders_in, quoted
 from mstrain.data.holdout import hold_out
 from mstrain.data.images.decoders import sizes
 from mstrain.data.images.decoding import Frame
 from mstrain.data.images.files import ImageFiles
 from mstrain.data.images.folders import class_numbers, find_images, folder_of, left_out
+from mstrain.data.io.files import folders_in, quoted
 from mstrain.data.source import EvalFraction, FileSource
 from mstrain.errors import UsageError
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mstrain.data.files import reading
-from mstrain.data.tables.cells import as_array
-from mstrain.data.tables.layout import PADDING, Layout
+from mstrain.data.io.files import reading
+from mstrain.data.tables.dialect import PADDING, Dialect
+from mstrain.data.tables.numbers import as_array
 from mstrain.errors import UsageError
 
 Block: TypeAlias = Any
@@ -28,8 +28,8 @@ SAMPLED_ROWS = 1000
 class Blocks:
     """One pass over the rows that are not blank, whose start can be looked at beforehand."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self._rest = layout, _blocks(layout)
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect, self._rest = dialect, _blocks(dialect)
         self._first = next(self._rest)
 
     def __iter__(self) -> Iterator[Block]:
@@ -43,45 +43,45 @@ class Blocks:
 
     def estimated_rows(self) -> int:
         """A little too many, if the file is not packed and goes on as it starts."""
-        blocks = self.layout.path.stat().st_size / _block_bytes(self.layout)
+        blocks = self.dialect.path.stat().st_size / _block_bytes(self.dialect)
         return int(1.1 * max(1, blocks) * len(self._first))
 
 
-def _block_bytes(layout: Layout) -> int:
-    return min(8 * BLOCK_BYTES, max(BLOCK_BYTES, ROWS_A_BLOCK * layout.widest_row))
+def _block_bytes(dialect: Dialect) -> int:
+    return min(8 * BLOCK_BYTES, max(BLOCK_BYTES, ROWS_A_BLOCK * dialect.widest_row))
 
 
-def _blocks(layout: Layout) -> Iterator[Block]:
+def _blocks(dialect: Dialect) -> Iterator[Block]:
     last = None
     try:
-        with reading(layout.path, layout.encoding), _open(layout) as reader:
+        with reading(dialect.path, dialect.encoding), _open(dialect) as reader:
             for block in map(_without_blank_rows, reader):
                 if len(block):
                     yield (last := block)
     except pa.ArrowInvalid as error:
-        layout.check_rows()
-        raise UsageError(f"cannot read {layout.path} ({error})") from None
+        dialect.check_rows()
+        raise UsageError(f"cannot read {dialect.path} ({error})") from None
     # A quote that is never closed takes the rest of the file into the last cell.
     if last is None or {"\r", "\n"} & set(last.columns[-1][-1].as_py() or ""):
-        layout.check_rows()
+        dialect.check_rows()
     if last is None:
-        raise UsageError(f"{layout.path} has no rows below its header")
+        raise UsageError(f"{dialect.path} has no rows below its header")
 
 
-def _open(layout: Layout) -> Any:
-    names = [str(position) for position in range(len(layout.names))]
-    blank = PADDING + layout.delimiter
+def _open(dialect: Dialect) -> Any:
+    names = [str(position) for position in range(len(dialect.names))]
+    blank = PADDING + dialect.delimiter
     return pyarrow.csv.open_csv(
-        str(layout.path),
+        str(dialect.path),
         pyarrow.csv.ReadOptions(
             use_threads=False,
-            block_size=_block_bytes(layout),
-            skip_rows=layout.header.last_line,
+            block_size=_block_bytes(dialect),
+            skip_rows=dialect.header.last_line,
             column_names=names,
-            encoding=layout.encoding,
+            encoding=dialect.encoding,
         ),
         pyarrow.csv.ParseOptions(
-            delimiter=layout.delimiter,
+            delimiter=dialect.delimiter,
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
         ),

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array
-from mstrain.data.files import quoted
-from mstrain.data.tables.cells import Cells, as_array, category_keys
+from mstrain.data.io.files import quoted
+from mstrain.data.tables.numbers import Cells, as_array, category_keys
 from mstrain.data.tables.scanning import Table
 from mstrain.errors import UsageError
 
@@ -59,7 +59,7 @@ def _check_letters(names: Cells, table: Table, name: str) -> None:
     letters = set(names.filter(pc.equal(pc.utf8_length(names), 1)).to_pylist())
     if pairs := sorted(each for each in letters if each.lower() in letters - {each}):
         raise UsageError(
-            f"{table.layout.path}: the column {quoted(name)} has both {pairs[0]!r} and"
+            f"{table.dialect.path}: the column {quoted(name)} has both {pairs[0]!r} and"
             f" {pairs[0].lower()!r}; set `match_case` to true if they differ, or to false if they"
             " mean the same"
         )

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array
-from mstrain.data.tables.cells import STRAY, Cells, as_array, mostly
+from mstrain.data.tables.numbers import STRAY, Cells, as_array, mostly
 
 SECONDS_A_DAY = 86_400
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

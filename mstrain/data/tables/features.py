@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array, float32
-from mstrain.data.ahead import cores
 from mstrain.data.columns import Column, Computed, chunks, held_if_small, take
 from mstrain.data.dataset import Fitted
-from mstrain.data.files import counted, quoted, some_of
+from mstrain.data.io.files import counted, quoted, some_of
 from mstrain.data.moments import moments
+from mstrain.data.prefetch import cores
 from mstrain.data.tables import dates
 from mstrain.data.tables.categories import UNKNOWN, fit_categories, places_among
-from mstrain.data.tables.cells import as_array
+from mstrain.data.tables.numbers import as_array
 from mstrain.data.tables.scanning import Table
 from mstrain.errors import UsageError
 
@@ -60,7 +60,7 @@ class Features:
         )
         fitted.update(dates=features.date_orders, mean=mean.tolist(), std=std.tolist())
         if not len(mean) and not any(fitted["categories"].values()):
-            raise UsageError(f"{table.layout.path} has no column to learn from")
+            raise UsageError(f"{table.dialect.path} has no column to learn from")
         return features
 
     def encoded(self, rows: Array) -> Array | Column:
@@ -78,8 +78,8 @@ class Features:
             inputs = np.zeros((len(chosen), width), float32)
             with np.errstate(over="ignore"):
                 inputs[:, : len(mean)] = values
-            for start, (name, place_of) in zip(starts, places.items(), strict=True):
-                found = place_of.take(self._table.words[name].at(chosen))
+            for start, (name, location_of) in zip(starts, places.items(), strict=True):
+                found = location_of.take(self._table.words[name].at(chosen))
                 cells = np.arange(len(chosen)) * width + start + found
                 inputs.reshape(-1)[cells[found != UNKNOWN]] = 1
             return inputs
@@ -94,11 +94,11 @@ class Features:
             if (missing := np.isnan(self._values(rows[chunk]))).any():
                 gaps += missing.sum(axis=0)
         empty, unknown = {}, {}
-        for name, place_of in self._places().items():
+        for name, location_of in self._places().items():
             words = self._table.words[name]
             counts, is_empty = words.counts(rows), as_array(pc.equal(words.names, ""))
-            empty[name] = counts[is_empty & (place_of != UNKNOWN)].sum()
-            unknown[name] = counts[place_of == UNKNOWN].sum()
+            empty[name] = counts[is_empty & (location_of != UNKNOWN)].sum()
+            unknown[name] = counts[location_of == UNKNOWN].sum()
         return [
             *_note("Filled {} with the training mean", dict(zip(names, gaps, strict=True))),
             *_note("Gave {} the category for missing text", empty),
@@ -136,7 +136,7 @@ def _days(table: Table, name: str, day_first: bool | None) -> tuple[Array, bool 
         return readings[best], best if differing.any() else day_first
     row = words.first_row(flagged)
     cell = words.names[words.at(slice(row, row + 1))[0]].as_py()
-    raise table.layout.error(row, f"{quoted(cell)} in the column {quoted(name)} {fault}")
+    raise table.dialect.error(row, f"{quoted(cell)} in the column {quoted(name)} {fault}")
 
 
 def _note(sentence: str, counts: dict[str, int], noun: str = "empty cell") -> list[str]:

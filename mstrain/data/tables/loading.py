@@ -10,13 +10,13 @@ import numpy as np
 
 from mstrain.core.dtypes import Array
 from mstrain.data.dataset import Dataset, Fitted, Split
-from mstrain.data.files import counted, quoted
 from mstrain.data.holdout import hold_out
+from mstrain.data.io.files import counted, quoted
 from mstrain.data.tables import labels
 from mstrain.data.tables.blocks import Blocks
-from mstrain.data.tables.cells import are_numbers
+from mstrain.data.tables.dialect import Dialect, find_dialect, folded
 from mstrain.data.tables.features import Features
-from mstrain.data.tables.layout import Layout, find_layout, folded
+from mstrain.data.tables.numbers import are_numbers
 from mstrain.data.tables.scanning import Table, number_columns, scan
 from mstrain.errors import UsageError
 
@@ -40,13 +40,13 @@ def load_table(
     path: Path, settings: Settings, eval_fraction: float, wants_classes: bool | None
 ) -> Dataset:
     wanted = [*filter(None, [settings.label]), *(settings.features or ()), *settings.ignore]
-    layout = find_layout(path, settings.encoding, wanted)
+    dialect = find_dialect(path, settings.encoding, wanted)
     if settings.label is None and wants_classes is not None:
-        raise UsageError(f"set `label` to the column of {path} to predict; {layout.listed()}")
-    label = None if settings.label is None else _spelt(layout, [settings.label])[0]
-    names = _feature_names(layout, settings, label)
-    categorical = _spelt(layout, settings.categorical)
-    table = _scanned(layout, [*names, *filter(None, [label])], categorical, settings.decimal)
+        raise UsageError(f"set `label` to the column of {path} to predict; {dialect.listed()}")
+    label = None if settings.label is None else _spelt(dialect, [settings.label])[0]
+    names = _feature_names(dialect, settings, label)
+    categorical = _spelt(dialect, settings.categorical)
+    table = _scanned(dialect, [*names, *filter(None, [label])], categorical, settings.decimal)
     rows = np.arange(len(table)) if label is None else labels.labelled_rows(table, label)
     _refuse_totals(table, rows)
     fitted: Fitted = {
@@ -55,7 +55,7 @@ def load_table(
         "class_names": label
         and labels.fit_classes(table, label, rows, wants_classes, settings.match_case),
         "label_scale": None,
-        "delimiter": layout.delimiter,
+        "delimiter": dialect.delimiter,
         "decimal": table.notation.decimal if table.notation.settled else None,
         "day_first": settings.day_first,
         "match_case": settings.match_case,
@@ -84,27 +84,27 @@ def read_table(path: Path, settings: Settings, fitted: Fitted, labelled: bool) -
     """All rows, or with `labelled` those that have a label, which must then be a known one."""
     label = fitted["label_column"]
     wanted = [*fitted["numbers"], *fitted["dates"], *fitted["categories"], *filter(None, [label])]
-    layout = find_layout(path, settings.encoding, wanted)
+    dialect = find_dialect(path, settings.encoding, wanted)
     if label is not None and labelled:
-        return _read(layout, settings, fitted, label, keep_all=False)
-    if label is not None and layout.has(label):
+        return _read(dialect, settings, fitted, label, keep_all=False)
+    if label is not None and dialect.has(label):
         try:
-            return _read(layout, settings, fitted, label, keep_all=True)
+            return _read(dialect, settings, fitted, label, keep_all=True)
         except UsageError:
             pass  # nothing in the label column may stand in the way of a prediction
-    return _read(layout, settings, fitted, None, keep_all=True)
+    return _read(dialect, settings, fitted, None, keep_all=True)
 
 
 def _read(
-    layout: Layout, settings: Settings, fitted: Fitted, label: str | None, keep_all: bool
+    dialect: Dialect, settings: Settings, fitted: Fitted, label: str | None, keep_all: bool
 ) -> Split:
     numbers, words = [*fitted["numbers"]], [*fitted["dates"], *fitted["categories"]]
     if label is not None:
         (words if fitted["label_is_text"] else numbers).append(label)
     # A file that does not show its notation has the training's, if it looks like that one.
-    alike = layout.delimiter == fitted["delimiter"]
+    alike = dialect.delimiter == fitted["delimiter"]
     decimal = settings.decimal or (fitted["decimal"] if alike else None)
-    table = scan(Blocks(layout), numbers, words, decimal)
+    table = scan(Blocks(dialect), numbers, words, decimal)
     rows, targets = np.arange(len(table)), None
     if label is not None:
         present = labels.labelled_rows(table, label)
@@ -117,12 +117,12 @@ def _read(
     return Split(features.encoded(rows), targets, notes=notes)
 
 
-def _feature_names(layout: Layout, settings: Settings, label: str | None) -> list[str]:
-    unused = {label, *_spelt(layout, settings.ignore)}
+def _feature_names(dialect: Dialect, settings: Settings, label: str | None) -> list[str]:
+    unused = {label, *_spelt(dialect, settings.ignore)}
     if settings.features is None:
         # By name, so that the order of the file's columns does not change the result.
-        names = sorted((name for name in layout.names if not _UNNAMED.fullmatch(name)), key=folded)
-    elif label in (names := _spelt(layout, settings.features)):
+        names = sorted((name for name in dialect.names if not _UNNAMED.fullmatch(name)), key=folded)
+    elif label in (names := _spelt(dialect, settings.features)):
         raise UsageError(
             f"the label {quoted(str(label))} is among the `features`, so the network would be"
             " given the answer; take it out"
@@ -130,12 +130,12 @@ def _feature_names(layout: Layout, settings: Settings, label: str | None) -> lis
     return [name for name in dict.fromkeys(names) if name not in unused]
 
 
-def _spelt(layout: Layout, names: list[str]) -> list[str]:
-    return [layout.names[layout.position(name)] for name in names]
+def _spelt(dialect: Dialect, names: list[str]) -> list[str]:
+    return [dialect.names[dialect.position(name)] for name in names]
 
 
 def _scanned(
-    layout: Layout, names: list[str], categorical: list[str], decimal: str | None
+    dialect: Dialect, names: list[str], categorical: list[str], decimal: str | None
 ) -> Table:
     """The table with each column as the kind that it is. Number columns keep their order."""
 
@@ -143,19 +143,21 @@ def _scanned(
         words = [name for name in names if name not in numbers]
         return scan(blocks, [name for name in names if name in numbers], words, decimal)
 
-    blocks, undeclared = Blocks(layout), [name for name in names if name not in categorical]
+    blocks, undeclared = Blocks(dialect), [name for name in names if name not in categorical]
     table = scan_with(blocks, set(number_columns(blocks, undeclared)))
     late = {
         name
         for name, words in table.words.items()
         if name not in categorical and are_numbers(words.names, words.counts())
     }
-    return scan_with(Blocks(layout), {*table.number_names, *late}) if late else table
+    return scan_with(Blocks(dialect), {*table.number_names, *late}) if late else table
 
 
 def _refuse_totals(table: Table, rows: Array) -> None:
     if table.ends_in_totals and rows[-1] == len(table) - 1:
-        raise table.layout.error(len(table) - 1, "this row holds totals, not a sample; take it out")
+        raise table.dialect.error(
+            len(table) - 1, "this row holds totals, not a sample; take it out"
+        )
 
 
 def _left_out(table: Table, rows: Array, label: str | None) -> list[str]:

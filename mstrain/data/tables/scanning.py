@@ -12,13 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array, float32, float64, int32
-from mstrain.data.ahead import on_all_cores
 from mstrain.data.columns import Spool, chunks
-from mstrain.data.files import quoted
-from mstrain.data.tables import cells
+from mstrain.data.io.files import quoted
+from mstrain.data.prefetch import on_all_cores
 from mstrain.data.tables.blocks import Block, Blocks
-from mstrain.data.tables.cells import Cells, Notation, as_array
-from mstrain.data.tables.layout import PADDING, Layout
+from mstrain.data.tables.dialect import PADDING, Dialect
+from mstrain.data.tables.numbers import (
+    Cells,
+    Notation,
+    are_numbers,
+    as_array,
+    find_notation,
+    is_number,
+    parse_numbers,
+    trimmed,
+)
 
 LARGEST = float(np.finfo(float32).max)
 _TOTALS = r"(?i)^((grand )?total[es]?|sum(me|ma)?|gesamt(summe)?|totaal):?$"
@@ -50,7 +58,7 @@ class Words(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    layout: Layout
+    dialect: Dialect
     notation: Notation
     number_names: Sequence[str]
     numbers: Array
@@ -66,12 +74,12 @@ def number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
     """Those of the columns whose first rows are numbers."""
     found = []
     for name in names:
-        column = blocks.sample.column(blocks.layout.position(name)).drop_null()
+        column = blocks.sample.column(blocks.dialect.position(name)).drop_null()
         try:
             is_numbers = bool(np.isfinite(as_array(column.cast(pa.float64()))).any())
         except pa.ArrowInvalid:
             distinct, counts = pc.value_counts(column).flatten()
-            is_numbers = cells.are_numbers(distinct, as_array(counts))
+            is_numbers = are_numbers(distinct, as_array(counts))
         if is_numbers:
             found.append(name)
     return found
@@ -81,10 +89,10 @@ def scan(
     blocks: Blocks, number_names: Sequence[str], word_names: Sequence[str], decimal: str | None
 ) -> Table:
     """The named columns of all rows that are not blank."""
-    layout, expected = blocks.layout, blocks.estimated_rows()
-    at_numbers, at_words = ([*map(layout.position, names)] for names in (number_names, word_names))
+    dialect, expected = blocks.dialect, blocks.estimated_rows()
+    at_numbers, at_words = ([*map(dialect.position, names)] for names in (number_names, word_names))
     sampled = pa.chunked_array(blocks.sample.select(at_numbers).columns, pa.string())
-    notation = cells.find_notation(sampled, layout.delimiter, decimal)
+    notation = find_notation(sampled, dialect.delimiter, decimal)
     convert = partial(_converted, at_numbers=at_numbers, at_words=at_words, notation=notation)
     dictionaries: list[list[Cells]] = []
     offsets, rows = np.zeros(len(at_words), int32), 0
@@ -95,7 +103,7 @@ def scan(
         for block in on_all_cores(convert, blocks):
             if block.stray is not None:
                 row, column, cell = block.stray
-                raise layout.error(rows + row, _not_a_number(cell, number_names[column], notation))
+                raise dialect.error(rows + row, _not_a_number(cell, number_names[column], notation))
             numbers.append(block.numbers)
             codes.append(block.codes + offsets)
             dictionaries.append(block.dictionaries)
@@ -107,7 +115,7 @@ def scan(
         for index, name in enumerate(word_names)
     }
     return Table(
-        layout, notation, number_names, all_numbers, words, rows > 2 and _ends_in_totals(last)
+        dialect, notation, number_names, all_numbers, words, rows > 2 and _ends_in_totals(last)
     )
 
 
@@ -125,7 +133,7 @@ def _converted(
 ) -> _Converted:
     numbers = np.empty((len(block), len(at_numbers)))
     for index, position in enumerate(at_numbers):
-        numbers[:, index] = cells.numbers(block.column(position), notation)
+        numbers[:, index] = parse_numbers(block.column(position), notation)
     stray = None
     if (too_large := (numbers > LARGEST) | (numbers < -LARGEST)).any():
         row, column = np.argwhere(too_large)[0].tolist()
@@ -138,19 +146,19 @@ def _converted(
 
 
 def _merged(codes: Array, dictionaries: list[Cells]) -> Words:
-    names = pa.concat_arrays([cells.trimmed(each).cast(pa.large_string()) for each in dictionaries])
+    names = pa.concat_arrays([trimmed(each).cast(pa.large_string()) for each in dictionaries])
     encoded = names.dictionary_encode()
     return Words(codes, as_array(encoded.indices), encoded.dictionary)
 
 
 def _not_a_number(cell: str, name: str, notation: Notation) -> str:
     found = f"{quoted(cell)} in the column {quoted(name)}"
-    if not cells.is_number(pa.array([cell]))[0]:
+    if not is_number(pa.array([cell]))[0]:
         return (
             f"{found} is not a number, as the other cells are; correct it, or leave it empty. If"
             " the column holds categories, list it under `categorical` before training"
         )
-    readings = (cells.numbers(pa.array([cell]), Notation(mark))[0] for mark in ".,")
+    readings = (parse_numbers(pa.array([cell]), Notation(mark))[0] for mark in ".,")
     if min(map(abs, readings)) <= LARGEST:
         if notation.settled:
             return f"{found} does not have the decimal mark {notation.decimal!r} of other cells"
@@ -164,5 +172,5 @@ def _not_a_number(cell: str, name: str, notation: Notation) -> str:
 def _ends_in_totals(block: Block) -> bool:
     """Whether the last row starts with such a word, which is no category of that column."""
     column = next(each for each in block.columns if (each[-1].as_py() or "").strip(PADDING))
-    totals = as_array(pc.match_substring_regex(cells.trimmed(column), _TOTALS))
+    totals = as_array(pc.match_substring_regex(trimmed(column), _TOTALS))
     return bool(totals[-1] and totals.sum() == 1)

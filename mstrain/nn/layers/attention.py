@@ -9,7 +9,7 @@ from mstrain.errors import ShapeError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import initializer
 from mstrain.nn.layers.dense import Dense
-from mstrain.nn.layers.inference import size_along
+from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count, divisor, fraction, require_axes
 from mstrain.ops.attention import attend, attention_weights, causal_attention
 

@@ -7,7 +7,7 @@ from mstrain.core import Tensor, register
 from mstrain.core.shapes import Shape, Spec
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, weight_and_bias
-from mstrain.nn.layers.inference import size_along
+from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count, counts, divisor
 from mstrain.ops.windows import Padding2d, PadMode, Size2d, windows
 

@@ -9,7 +9,7 @@ from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, weight_and_bias
 from mstrain.nn.layers.activations import ActivationName, get_activation
-from mstrain.nn.layers.inference import size_along
+from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count
 
 __all__ = ["Dense"]

@@ -8,7 +8,7 @@ from mstrain.core.shapes import Spec
 from mstrain.errors import ShapeError, UsageError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, initializer
-from mstrain.nn.layers.inference import size_along
+from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count, require_axes
 
 __all__ = ["Embedding", "PositionEmbedding"]

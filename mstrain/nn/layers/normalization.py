@@ -8,7 +8,7 @@ from mstrain.core.shapes import Spec, axis_of
 from mstrain.errors import ShapeError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, initializer
-from mstrain.nn.layers.inference import size_along
+from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count, counts, divisor, fraction, positive
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm"]

@@ -14,7 +14,7 @@ from mstrain.core.scope import scope
 from mstrain.errors import ShapeError, UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import not_negative, positive
-from mstrain.runtime.observed import require
+from mstrain.runtime.attribute_tracking import require
 
 __all__ = ["Optimizer", "Update"]
 

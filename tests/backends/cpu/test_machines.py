@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from mstrain import Tensor, models, nn, ops
-from mstrain.backends.cpu import driver, jit
-from mstrain.backends.cpu.blocking import task_count
-from mstrain.backends.cpu.codegen import emit_kernel
+from mstrain.backends.cpu.codegen.emit import emit_kernel
 from mstrain.backends.cpu.executor import CpuExecutor
 from mstrain.backends.cpu.machine import Machine, host, quota_cores, thread_count
-from mstrain.backends.cpu.slicing import one_slice
+from mstrain.backends.cpu.runtime import driver, jit
+from mstrain.backends.cpu.schedule.blocking import task_count
+from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
+from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
 from mstrain.backends.cpu.target import CpuTarget
-from mstrain.backends.cpu.tiling import Product, Tiling
 from mstrain.compiler import make_plan
 from mstrain.core.dtypes import bfloat16, float16, float32
 from mstrain.errors import UsageError

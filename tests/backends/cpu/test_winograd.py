@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from mstrain.backends.cpu import winograd
+from mstrain.backends.cpu.rewrites import winograd
 from mstrain.core import Tensor, executor
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import float16, float64

@@ -6,7 +6,9 @@ from functools import cache
 import pytest
 
 from mstrain import context
-from mstrain.backends.gpu import GpuExecutor, GpuTarget, libraries, nvrtc, open_device, routine
+from mstrain.backends.gpu import GpuExecutor, GpuTarget, open_device
+from mstrain.backends.gpu.libraries import loader, nvrtc
+from mstrain.backends.gpu.runtime import executable
 from mstrain.errors import UsageError
 from tests.backends.gpu.emulation.kernels import HostKernels
 from tests.backends.gpu.emulation.libraries import CublasLtOnHost, CudnnOnHost
@@ -17,7 +19,7 @@ from tests.backends.gpu.emulation.runtime import EmulatedGpu
 def wheels():
     """NVIDIA's libraries, of which much works with no GPU."""
     try:
-        libraries.nvrtc(), libraries.cublaslt(), libraries.cudnn(), libraries.include_folder()
+        loader.nvrtc(), loader.cublaslt(), loader.cudnn(), loader.include_folder()
     except UsageError:
         pytest.skip("needs NVIDIA's wheels, about 1 GB: pip install -e '.[gpu-test]'")
 
@@ -31,7 +33,7 @@ def host_kernels(wheels, tmp_path_factory):
 
 def forget_devices():
     context.set_context(device_target="CPU")
-    for remembered in open_device, context._gpu, routine._planned:
+    for remembered in open_device, context._gpu, executable._planned:
         remembered.cache_clear()
 
 
@@ -48,10 +50,10 @@ def emulate(host_kernels, no_device_yet, monkeypatch):
 
     def install(backwards=False):
         gpu = EmulatedGpu(host_kernels, backwards)
-        gpu.cublaslt = CublasLtOnHost(gpu, libraries.cublaslt())
-        gpu.cudnn = CudnnOnHost(gpu, libraries.cudnn())
+        gpu.cublaslt = CublasLtOnHost(gpu, loader.cublaslt())
+        gpu.cudnn = CudnnOnHost(gpu, loader.cudnn())
         for name in "cupy", "cublaslt", "cudnn":
-            monkeypatch.setattr(libraries, name, lambda name=name: getattr(gpu, name))
+            monkeypatch.setattr(loader, name, lambda name=name: getattr(gpu, name))
         monkeypatch.setattr(nvrtc, "cubin", lambda source, architecture: source.encode())
         return gpu
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from mstrain import Tensor, context
-from mstrain.backends.gpu import libraries
+from mstrain.backends.gpu.libraries import loader
 from mstrain.core import executor
 from mstrain.errors import UsageError
 from mstrain.runtime import graph_of
-from mstrain.train.experiment import assembled
+from mstrain.train.build.experiment import assembled
 from tests.backends.gpu.configs import packaged
 from tests.backends.gpu.emulation.runtime import CUDARuntimeError, EmulatedGpu
 
@@ -47,7 +47,7 @@ def test_a_missing_driver_or_device_is_named(status, driver, message, monkeypatc
 
     cupy = EmulatedGpu(None, False).cupy
     vars(cupy.cuda.runtime).update(getDeviceCount=count_devices, driverGetVersion=lambda: driver)
-    monkeypatch.setattr(libraries, "cupy", lambda: cupy)
+    monkeypatch.setattr(loader, "cupy", lambda: cupy)
     with pytest.raises(UsageError, match=f"^cannot use a GPU: {message}"):
         context.set_context(device_target="GPU")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mstrain import Parameter, Tensor, bfloat16, context
-from mstrain.backends.gpu import libraries
+from mstrain.backends.gpu.libraries import loader
 from mstrain.errors import UsageError
 from tests.compiling import normal
 
@@ -45,7 +45,7 @@ def test_device_tensors_go_out_and_come_back_without_the_host(emulated):
 @pytest.mark.usefixtures("hardware")
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), bfloat16], ids=str)
 def test_exchange_with_cupy(dtype):
-    cupy, values = libraries.cupy(), normal(300, 40, dtype=dtype)
+    cupy, values = loader.cupy(), normal(300, 40, dtype=dtype)
     context.set_context(device_target="GPU")
     theirs = cupy.asarray(values)
     doubled = Tensor(theirs[::-1].T) * 2

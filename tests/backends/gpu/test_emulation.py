@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 
-from mstrain.backends.gpu import GpuExecutor, GpuTarget, codegen, open_device
+from mstrain.backends.gpu import GpuExecutor, GpuTarget, open_device
+from mstrain.backends.gpu.codegen import emit
 from tests.backends.gpu.emulation.kernels import KernelFault
 from tests.compiling import compiled, normal
 
 
 def row_sums(emulate, monkeypatch, fault=("", "")):
     """The distance from the truth, with one piece of the source replaced."""
-    entry = codegen._function
+    entry = emit._function
 
     def faulty(kernel, threads):
         function = entry(kernel, threads)
@@ -18,7 +19,7 @@ def row_sums(emulate, monkeypatch, fault=("", "")):
         return function._replace(body=function.body.replace(*fault, 1))
 
     emulate()
-    monkeypatch.setattr(codegen, "_function", faulty)
+    monkeypatch.setattr(emit, "_function", faulty)
     x = normal(3, 2048)
     back_end = GpuExecutor(open_device(), GpuTarget(threads=1024))
     (found,) = compiled(lambda x: x.sum(1), x, executor=back_end)

@@ -5,7 +5,7 @@ import pytest
 
 from mstrain import Parameter, ops
 from mstrain.backends.gpu import GpuPlanner, GpuTarget
-from mstrain.backends.gpu.codegen import launch_of
+from mstrain.backends.gpu.codegen.emit import launch_of
 from mstrain.compiler.kernel import Access, Body, Buffer, Kernel
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import bfloat16, float16, float32, float64, int32, uint8

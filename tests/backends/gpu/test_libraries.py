@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 
 from mstrain import context, models, nn, ops
-from mstrain.backends.gpu import GpuTarget, cublaslt, libraries, nvrtc
-from mstrain.backends.gpu.cudnn import Convolution, PlannedConvolution
-from mstrain.backends.gpu.routine import library_call
+from mstrain.backends.gpu import GpuTarget
+from mstrain.backends.gpu.libraries import cublaslt, loader, nvrtc
+from mstrain.backends.gpu.libraries.cudnn import Convolution, PlannedConvolution
+from mstrain.backends.gpu.runtime.executable import library_call
 from mstrain.compiler import make_plan
 from mstrain.core import executor
 from mstrain.core.dtypes import bfloat16, float16, float32, int32
 from mstrain.core.shapes import Spec
 from mstrain.errors import RunError
 from mstrain.runtime import graph_of
-from mstrain.train.experiment import assembled
+from mstrain.train.build.experiment import assembled
 from tests.backends.gpu.configs import NAMES, packaged
 from tests.backends.gpu.emulation import runtime
 from tests.backends.gpu.emulation.kernels import joined
@@ -102,7 +103,7 @@ def convolutions_of_resnet50():
     ("dtype", "tf32"), [(float32, False), (float32, True), (float16, False), (bfloat16, False)]
 )
 def test_cudnn_plans_every_convolution_of_resnet50(dtype, tf32):
-    cudnn, convolutions = libraries.cudnn(), convolutions_of_resnet50()
+    cudnn, convolutions = loader.cudnn(), convolutions_of_resnet50()
     assert len(convolutions) == 3 * 53 - 1  # the images need no gradient
     for each in set(convolutions):
         planned = PlannedConvolution(cudnn, each._replace(dtype=dtype), tf32, True, **h100(cudnn))
@@ -110,7 +111,7 @@ def test_cudnn_plans_every_convolution_of_resnet50(dtype, tf32):
 
 
 def test_a_convolution_that_cudnn_refuses_is_named():
-    cudnn, stem = libraries.cudnn(), convolutions_of_resnet50()[0]
+    cudnn, stem = loader.cudnn(), convolutions_of_resnet50()[0]
     impossible = stem._replace(geometry=stem.geometry._replace(stride=(3, 3)))
     with pytest.raises(RunError, match=r"no deterministic algorithm for cuDNN: conv_fprop[^\n]*$"):
         PlannedConvolution(cudnn, impossible, False, True, **h100(cudnn))
@@ -142,7 +143,7 @@ def test_cublaslt_is_called_as_its_header_declares():
         "g++",
         "-std=c++17",
         "-fsyntax-only",
-        f"-I{libraries.include_folder()}",
+        f"-I{loader.include_folder()}",
         "-xc++",
         "-",
     ]
@@ -154,7 +155,7 @@ def test_the_emulation_has_only_what_cupy_has():
     def names(thing):
         return {name for name in vars(thing) if not name.startswith("_")}
 
-    ours, cupy = runtime.EmulatedGpu(None, False).cupy, libraries.cupy()
+    ours, cupy = runtime.EmulatedGpu(None, False).cupy, loader.cupy()
     pairs = [(ours, cupy), (ours.cuda, cupy.cuda), (ours.cuda.runtime, cupy.cuda.runtime)]
     for name in "Stream", "Event", "Graph", "MemoryPool", "Module":
         pairs.append((getattr(runtime, name), getattr(cupy.cuda, name)))

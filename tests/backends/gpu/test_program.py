@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mstrain import Parameter, Tensor, context, nn, ops
-from mstrain.backends.gpu import device
+from mstrain.backends.gpu.runtime import device
 from mstrain.core import executor
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import External

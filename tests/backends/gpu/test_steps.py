@@ -10,8 +10,8 @@ from mstrain.core import executor
 from mstrain.core.dtypes import FLOATS, float64
 from mstrain.core.executor import ReferenceExecutor
 from mstrain.runtime import graph_of
-from mstrain.runtime.structure import tensors_in
-from mstrain.train.experiment import assembled
+from mstrain.runtime.pytree import tensors_in
+from mstrain.train.build.experiment import assembled
 from tests.backends.gpu.checks import FEW_THREADS, assert_same
 from tests.backends.gpu.configs import NAMES, packaged
 from tests.compiling import normal

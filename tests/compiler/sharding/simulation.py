@@ -3,9 +3,9 @@
 import numpy as np
 
 from mstrain import context
-from mstrain.compiler.sharding import Layout
+from mstrain.compiler.graph.simplify import simplify
+from mstrain.compiler.sharding import Sharding
 from mstrain.compiler.sharding.collectives import Collective
-from mstrain.compiler.simplify import simplify
 from mstrain.core.executor import ReferenceExecutor
 from mstrain.core.shapes import Spec
 from mstrain.runtime.capture import graph_of, rank_graph_of
@@ -72,7 +72,7 @@ def start(share, arrays):
         return wholes[variable].asnumpy()[variable.layout.slices(wholes[variable].shape, rank)]
 
     handed = [
-        x[Layout.by_rows(x.shape, share.division.devices).slices(x.shape, rank)]
+        x[Sharding.by_rows(x.shape, share.division.devices).slices(x.shape, rank)]
         if place in share.own_rows
         else x
         for place, x in enumerate(arrays)

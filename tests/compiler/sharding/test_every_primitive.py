@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mstrain.compiler.sharding.layout import Cut, Layout, mesh_axes
-from mstrain.compiler.sharding.marks import reshard
+from mstrain.compiler.sharding.annotations import reshard
+from mstrain.compiler.sharding.placement import Cut, Sharding, mesh_axes
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import bfloat16, float16, int8
@@ -15,7 +15,7 @@ def placed(x, *mesh):
     """The tensor with each axis cut by the given mesh axes, evenly or not."""
     if not scope.strategy_devices:
         return x
-    return reshard(x, layout=Layout(tuple(map(Cut.of, mesh, x.shape))))
+    return reshard(x, layout=Sharding(tuple(map(Cut.of, mesh, x.shape))))
 
 
 def cut_along(x, axis, devices):

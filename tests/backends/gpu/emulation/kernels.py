@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from mstrain.backends.gpu import libraries
+from mstrain.backends.gpu.libraries import loader
 
 HERE = Path(__file__).parent
 UNDEFINED = "alignment,bounds,shift,signed-integer-overflow,float-cast-overflow"
@@ -37,7 +37,7 @@ class HostKernels:
     def __init__(self, folder):
         self._folder = folder
         self._waiting, self._entries = {}, {}
-        self._flags = [*FLAGS, *CHECKS, f"-I{libraries.include_folder()}"]
+        self._flags = [*FLAGS, *CHECKS, f"-I{loader.include_folder()}"]
         self._header = shutil.copy(HERE / "host.h", folder)
         _compile(*self._flags, "-x", "c++-header", self._header)
         # Fortified, longjmp refuses to change stacks.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mstrain.backends.gpu import libraries
-from mstrain.backends.gpu.cublaslt import Heuristic
+from mstrain.backends.gpu.libraries import loader
+from mstrain.backends.gpu.libraries.cublaslt import Heuristic
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import bfloat16, float16, float32, float64
 from tests.backends.gpu.emulation.runtime import array_at
@@ -30,7 +30,7 @@ def h100(cudnn):
 @cache
 def header_constants():
     names = "cublasLt.h", "cublas_api.h", "library_types.h"
-    text = "".join((Path(libraries.include_folder()) / name).read_text() for name in names)
+    text = "".join((Path(loader.include_folder()) / name).read_text() for name in names)
     return {name: int(value) for name, value in re.findall(r"\b(CU\w+) *= *(\d+),", text)}
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from mstrain.backends.gpu.device import span
+from mstrain.backends.gpu.runtime.device import span
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 UNIT = 512

@@ -1,0 +1,71 @@
+"""A scheduled kernel as an LLVM function: (arguments, first task, end task, scratch)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mstrain.backends.cpu.codegen import storage_types
+from mstrain.backends.cpu.codegen.builder import Builder
+from mstrain.backends.cpu.codegen.loop_nest import Block, Nest
+from mstrain.backends.cpu.codegen.matmul import TiledProduct
+from mstrain.backends.cpu.codegen.prefetch import fetcher_for
+from mstrain.backends.cpu.codegen.values import Integer
+from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
+from mstrain.compiler.kernel import EFFECTS, READS, Kernel
+from mstrain.core.dtypes import int64
+from mstrain.core.shapes import ceil_div
+
+
+def scratch_bytes(kernel: Kernel, machine: Machine) -> int:
+    """How much memory of its own each thread needs to run the kernel."""
+    if not kernel.product:
+        return 0
+    return Tiling(Product.of(kernel, machine), kernel.blocks).scratch_bytes
+
+
+def emit_kernel(kernel: Kernel, machine: Machine, module: Any, name: str) -> None:
+    """`kernel` is a signature: its buffers are numbers of arguments."""
+    dtypes = {each.attribute.buffer: each.dtype for each in kernel.instructions(READS | EFFECTS)}
+    with Builder(module, name, "piip") as builder:
+        table, first, end, scratch = builder.parameters
+        arguments = [
+            (table + n).follow(storage_types.memory_dtype(dtypes[n])) for n in sorted(dtypes)
+        ]
+        axes, tiled = list(range(len(kernel.extents))), None
+        if kernel.product:
+            product = Product.of(kernel, machine)
+            tiling = Tiling(product, kernel.blocks)
+            fetcher = fetcher_for(builder, kernel, tiling, table + len(arguments))
+            tiled = TiledProduct(builder, tiling, arguments, scratch, fetcher)
+            axes.sort(key=lambda axis: axis in product.row_axes)
+        with builder.loop(end, start=first) as task:
+            block = _block(builder, kernel, task, axes)
+            nest = Nest(builder, kernel, machine, arguments, block, tiled.result if tiled else None)
+            destination = tiled.tiling.destination if tiled else None
+            if tiled:
+                flag = destination.continues if destination else None
+                continues = 0 if flag is None else nest.invariant(flag).to(int64)
+                tiled.emit(block, _block(builder, kernel, task + 1, axes), continues)
+            if not destination:
+                nest.emit()
+
+
+def _block(builder: Builder, kernel: Kernel, task: Integer, axes: Sequence[int]) -> Block:
+    """The block of a task, where consecutive tasks move along the last of `axes`."""
+    origin: list[Integer] = [0] * len(axes)
+    sizes: list[Integer] = list(kernel.blocks)
+    part: Integer = 0
+    parts = 1
+    for axis in reversed(axes):
+        extent, size = kernel.extents[axis], kernel.blocks[axis]
+        if (count := ceil_div(extent, size)) == 1:
+            continue
+        task, number = task // count, task % count
+        origin[axis] = number * size
+        if extent % size:
+            sizes[axis] = builder.integer(extent - origin[axis]).at_most(size)
+        if kernel.reduced[axis]:
+            part, parts = part + number * parts, parts * count
+    return Block(origin, sizes, part)

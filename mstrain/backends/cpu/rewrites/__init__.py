@@ -1,0 +1,1 @@
+"""Graph rewrites for the CPU, written in tensor code."""

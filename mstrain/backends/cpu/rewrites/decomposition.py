@@ -1,0 +1,75 @@
+"""Primitives for which the CPU has no fast kernel, rewritten as those for which it has."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+from typing import Any
+
+from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.rewrites import bf16_dot, convolution
+from mstrain.backends.cpu.rewrites.one_pass_variance import sum_of_deviations
+from mstrain.compiler.graph.rewrite import Rule
+from mstrain.core import primitives as p
+from mstrain.core.dispatch import Primitive
+from mstrain.core.dtypes import FLOATS, HALVES, bfloat16, float32
+from mstrain.core.primitives import Equation
+from mstrain.core.tensor import Tensor
+
+PASSES: dict[Primitive, Rule] = {
+    p.conv: convolution.conv,
+    p.conv_input_grad: convolution.conv_input_grad,
+    p.conv_weight_grad: convolution.conv_weight_grad,
+}
+
+
+def decomposed(primitive: Primitive, machine: Machine) -> Rule | None:
+    if primitive in PASSES:
+        return partial(_convolution, primitive, machine)
+    if primitive is p.contract:
+        return partial(_product, machine)
+    return sum_of_deviations if primitive is p.reduce_sum else None
+
+
+def _convolution(
+    primitive: Primitive, machine: Machine, first: Tensor, second: Tensor, **params: Any
+) -> Tensor | None:
+    weight = params["shape"] if primitive is p.conv_weight_grad else second.shape
+    is_one_product = weight[2:] == (1, 1) and first.dtype == bfloat16 and machine.multiplies_pairs
+    if first.dtype in HALVES and not is_one_product:
+        return _widened(primitive, first, second, **params)
+    return PASSES[primitive](machine, first, second, **params)
+
+
+def _product(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
+    labels = Equation.parse(equation)
+    sizes = labels.sizes(left.shape, right.shape)
+    counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
+    innermost = next((label for label in labels.result[::-1] if sizes[label] > 1), "")
+    uses = 1 if innermost in labels.batch else min(counts)
+    if left.dtype == bfloat16 and machine.multiplies_pairs and uses >= bf16_dot.FEWEST_USES:
+        return bf16_dot.contract(left, right, labels, machine.lanes(float32))
+    if left.dtype in HALVES:
+        return _widened(p.contract, left, right, equation=equation)
+    if left.dtype not in FLOATS or uses == 1:
+        return _multiply_and_sum(left, right, labels, sizes)
+    return None
+
+
+def _widened(primitive: Primitive, *inputs: Tensor, **params: Any) -> Tensor:
+    """Halves are multiplied and summed in float32, so only the result can overflow."""
+    return primitive(*(x.astype(float32) for x in inputs), **params).astype(inputs[0].dtype)
+
+
+def _multiply_and_sum(
+    left: Tensor, right: Tensor, labels: Equation, sizes: dict[str, int]
+) -> Tensor:
+    """For products in which no value is used by a whole tile, such as depthwise convolution."""
+    order, shape = labels.result + labels.summed, [sizes[label] for label in labels.result]
+
+    def arranged(x: Tensor, own: str) -> Tensor:
+        x = x.transpose([own.index(label) for label in order if label in own])
+        return x.reshape([sizes[label] if label in own else 1 for label in order])
+
+    terms = arranged(left, labels.left) * arranged(right, labels.right)
+    return p.sum_to(terms, (*shape, *[1] * len(labels.summed))).reshape(shape)

@@ -1,0 +1,1 @@
+"""Compiling, linking and running the kernels of a plan."""

@@ -1,0 +1,95 @@
+"""From emitted functions to machine code, and from machine code to addresses in this process."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+import mstrain
+from mstrain.backends.cache import cached, source_digest
+from mstrain.backends.cpu.machine import Machine
+
+Emitter: TypeAlias = Callable[[Any, str], None]
+"""Adds a function of the given name to a module."""
+
+_libraries: dict[str, Any] = {}
+_linking = threading.Lock()
+
+
+def name_of(description: str, machine: Machine) -> str:
+    """A name for code that `description` and `machine` together determine."""
+    return f"k{sha256(f'{description} {machine} {versions()}'.encode()).hexdigest()[:40]}"
+
+
+@cache
+def versions() -> str:
+    """Of all the software that has a say in the code."""
+    package = Path(mstrain.__file__).parent
+    folders = "backends/cpu", "compiler", "core"
+    sources = source_digest(*(package / folder for folder in folders))
+    return f"{llvm.llvm_version_info} {sys.version} {sys.abiflags} {sources}"
+
+
+def machine_code(name: str, machine: Machine, emit: Emitter) -> bytes:
+    return cached(name, lambda: object_code(machine, emit, name))
+
+
+def address(name: str, code: bytes) -> int:
+    """Where the function lies in this process, into which it is linked on first use."""
+    with _linking:
+        if name not in _libraries:
+            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            _libraries[name] = library.export_symbol(name).link(_engine(), name)
+    found: int = _libraries[name][name]
+    return found
+
+
+def object_code(machine: Machine, emit: Emitter, name: str = "kernel") -> bytes:
+    code: bytes = _code_generator(machine).emit_object(optimised(machine, emit, name))
+    return code
+
+
+def assembly(machine: Machine, emit: Emitter, name: str = "kernel") -> str:
+    text: str = _code_generator(machine).emit_assembly(optimised(machine, emit, name))
+    return text
+
+
+def optimised(machine: Machine, emit: Emitter, name: str = "kernel") -> Any:
+    """The module after a few quick passes. Kernels come vectorised and hoisted already."""
+    source = ir.Module()
+    source.triple, source.data_layout = machine.triple, str(_code_generator(machine).target_data)
+    emit(source, name)
+    module = llvm.parse_assembly(str(source))
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_verifier()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    options = llvm.create_pipeline_tuning_options()
+    passes.run(module, llvm.create_pass_builder(_code_generator(machine), options))
+    return module
+
+
+@cache
+def _code_generator(machine: Machine) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)

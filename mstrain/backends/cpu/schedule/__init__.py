@@ -1,0 +1,1 @@
+"""Choosing each kernel's tiles, blocks and buffers."""

@@ -1,0 +1,221 @@
+"""Choose how a product is cut: into register tiles, cache blocks and tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from itertools import product
+from math import gcd, prod
+from typing import NamedTuple
+
+from mstrain.backends.cpu.codegen.builder import CACHE_LINE
+from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.schedule.blocking import box, with_box
+from mstrain.compiler.kernel import EFFECTS, Access, Depth, Kernel
+from mstrain.core.dtypes import DType
+from mstrain.core.shapes import Shape, ceil_div, round_up
+
+MOST_SCATTERED_ROWS = 8
+"""Unless all tiles have their rows equally far apart, each row needs an address register."""
+MOST_TILE_ROWS, MOST_TILE_VECTORS = 16, 5
+MOST_BLOCK_ROWS = 1024
+COMPACT_BYTES = 512
+"""A right factor whose rows are no further apart than this is read where it lies."""
+USES_WORTH_PACKING = 12
+SHORT_DEPTH = 128
+
+# A rough model of a core, in cycles. It only has to rank choices.
+FMA_LATENCY = 4.5
+TILE_OVERHEAD = 24
+TASK_OVERHEAD = 150
+SHARING_OVERHEAD = 8000
+PACKING = 0.3
+"""For each element of the right factor that is packed."""
+STREAMING = 0.15
+"""For each element of a factor that comes from beyond the core's own cache."""
+
+
+class Tile(NamedTuple):
+    """The sums that are held in registers: `rows` by `vectors` of `lanes` each."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int, depth: int) -> float:
+        """Two multiply-adds and two loads can start in a cycle."""
+        sums = self.rows * self.vectors
+        step = max(sums / 2, (self.rows + self.vectors) / 1.8, FMA_LATENCY) + self.vectors / 20
+        tiles = ceil_div(rows, self.rows) * ceil_div(columns, self.width)
+        return tiles * (depth * step + TILE_OVERHEAD)
+
+
+class Destination(NamedTuple):
+    """Where a kernel that only stores its product puts it."""
+
+    access: Access
+    continues: int | None
+    """The instruction that says whether to add to what is there."""
+
+    @staticmethod
+    def of(kernel: Kernel) -> Destination | None:
+        store, *others = kernel.instructions(EFFECTS)
+        if others or len(store.args) > 1 or store.attribute.strides[-1] != 1:
+            return None
+        value, continues = kernel.body[store.args[0]], None
+        if value.op == "where" and not kernel.varies[value.args[0]]:
+            continues, total, alone = value.args
+            op, _, terms, _ = kernel.body[total]
+            if op != "add" or terms[1] != alone:
+                return None
+            if kernel.body[terms[0]] != ("load", store.dtype, (), store.attribute):
+                return None
+            value = kernel.body[alone]
+        return Destination(store.attribute, continues) if value.op == "product" else None
+
+
+@dataclass(frozen=True)
+class Product:
+    """A kernel's product, seen as rows of a left factor times columns of a right one.
+
+    The columns are the innermost axis. The rows are all axes along which the right factor stays
+    the same. Any other axis is a batch of separate products.
+    """
+
+    extents: Shape
+    dtype: DType
+    left: Access
+    right: Access
+    depths: tuple[Depth, ...]
+    """Outermost first."""
+    destination: Destination | None
+    others: tuple[Access, ...]
+    """What the rest of the kernel reads or writes at every point."""
+    is_paired: bool
+    """Whether each element of a factor is two bfloat16."""
+    machine: Machine
+
+    @staticmethod
+    def of(kernel: Kernel, machine: Machine) -> Product:
+        assert kernel.product is not None
+        _, dtype, factors, depths = kernel.product
+        left, right = (kernel.body[factor].attribute for factor in factors)
+        if left.strides[-1]:
+            left, right = right, left
+            depths = [Depth(extent, second, first) for extent, first, second in depths]
+        depths = tuple(sorted(depths, key=lambda depth: -abs(depth.left)))
+        accesses = (each.attribute for each in kernel.instructions({"load", "store"}))
+        others = tuple(dict.fromkeys(access for access in accesses if all(access.strides)))
+        kept, is_paired = Destination.of(kernel), kernel.body[factors[0]].dtype != dtype
+        return Product(kernel.extents, dtype, left, right, depths, kept, others, is_paired, machine)
+
+    @cached_property
+    def row_axes(self) -> list[int]:
+        return [axis for axis, stride in enumerate(self.right.strides[:-1]) if not stride]
+
+    @cached_property
+    def depth(self) -> int:
+        return prod(depth.extent for depth in self.depths)
+
+    @property
+    def cached_elements(self) -> int:
+        return self.machine.l2_bytes // 4 // self.dtype.itemsize
+
+
+class Tiling:
+    """All that follows from a product and its blocks."""
+
+    def __init__(self, product: Product, blocks: Shape) -> None:
+        self.product, self.blocks = product, blocks
+        self.row_sizes = tuple(blocks[axis] for axis in product.row_axes)
+        self.rows = prod(self.row_sizes)
+        tiles = _tiles(product.machine, product.dtype)
+        self.tile = min(
+            (
+                tile
+                for tile in tiles
+                if tile.rows <= MOST_SCATTERED_ROWS or self._repeats(tile.rows)
+            ),
+            key=lambda tile: tile.cycles(self.rows, blocks[-1], product.depth),
+        )
+        self.is_regular = self._repeats(self.tile.rows)
+        self.columns = round_up(blocks[-1], self.tile.width)
+        self.depth_blocks = box(
+            [depth.extent for depth in product.depths], product.cached_elements // self.columns
+        )
+        """How much of each depth is taken at once, so that the right factor stays in the cache."""
+        self.rounds = ceil_div(product.depth, prod(self.depth_blocks))
+        is_whole = gcd(blocks[-1], product.extents[-1]) % self.tile.width == 0
+        self.destination = product.destination if is_whole else None
+        self.packs = not is_whole or product.right.strides[-1] != 1 or self._gains_by_packing()
+        self.packed_at = 0 if self.destination else round_up(self.rows * self.columns, CACHE_LINE)
+
+    @property
+    def scratch_bytes(self) -> int:
+        packed = prod(self.depth_blocks) * self.columns * self.packs
+        return (self.packed_at + packed) * self.product.dtype.itemsize
+
+    def cycles(self, threads: int) -> float:
+        product, rows, columns = self.product, self.rows, self.blocks[-1]
+        tasks = prod(map(ceil_div, product.extents, self.blocks))
+        sharing = prod(ceil_div(product.extents[n], self.blocks[n]) for n in product.row_axes)
+        reuses = max(1, min(sharing, tasks if threads == 1 else tasks // (4 * threads)))
+        fetching = (PACKING if self.packs else STREAMING) / (reuses if self.rounds == 1 else 1)
+        task = (
+            self.rounds * self.tile.cycles(rows, columns, ceil_div(product.depth, self.rounds))
+            + product.depth * (columns * fetching + rows * STREAMING)
+            + rows * columns * 0.3
+            + TASK_OVERHEAD
+        )
+        return ceil_div(tasks, threads) * task + SHARING_OVERHEAD * (min(tasks, threads) > 1)
+
+    def _repeats(self, height: int) -> bool:
+        """Whether tiles of this height fill every block, all with their rows spaced alike."""
+        for axis in reversed(self.product.row_axes):
+            size, extent = self.blocks[axis], self.product.extents[axis]
+            if gcd(size, extent) % height == 0:
+                return True
+            if size != extent or height % size:
+                return False
+            height //= size
+        return height == 1
+
+    def _gains_by_packing(self) -> bool:
+        product = self.product
+        apart = abs(product.depths[-1].right) * product.dtype.itemsize if product.depths else 0
+        rows = prod(product.extents[n] for n in product.row_axes) if self.rounds == 1 else self.rows
+        enough = USES_WORTH_PACKING if product.depth <= SHORT_DEPTH else 3
+        return apart > COMPACT_BYTES and rows >= enough * self.tile.rows
+
+
+@lru_cache(maxsize=4096)
+def best_blocks(product: Product, threads: int) -> Shape:
+    return min(_candidates(product), key=lambda blocks: Tiling(product, blocks).cycles(threads))
+
+
+def _candidates(whole: Product) -> Iterator[Shape]:
+    row_extents = [whole.extents[axis] for axis in whole.row_axes]
+    columns, unit = whole.extents[-1], 4 * whole.machine.lanes(whole.dtype)
+    widths = {min(columns, unit * n) for n in (1, 2, 3, 4, 6, 8, 12, 16)}
+    widths |= {min(columns, round_up(ceil_div(columns, n), unit)) for n in (1, 2, 4)}
+    most = min(prod(row_extents), MOST_BLOCK_ROWS)
+    heights = {ceil_div(most, 2**n) for n in range(8)}
+    for height, width in product(sorted(heights, reverse=True), sorted(widths, reverse=True)):
+        if height * width <= whole.cached_elements * 2 // 3 or height == min(heights):
+            ones = (*[1] * (len(whole.extents) - 1), width)
+            yield with_box(ones, whole.row_axes, box(row_extents, height))
+
+
+@cache
+def _tiles(machine: Machine, dtype: DType) -> list[Tile]:
+    spare = 1 if machine.has_fma else 2
+    return [
+        Tile(rows, vectors, machine.lanes(dtype))
+        for vectors, rows in product(range(1, MOST_TILE_VECTORS + 1), range(MOST_TILE_ROWS, 0, -1))
+        if (rows + 1) * vectors + spare <= machine.registers
+    ]

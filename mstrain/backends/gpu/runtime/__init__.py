@@ -1,0 +1,1 @@
+"""The device, its arrays, and running a plan on it."""

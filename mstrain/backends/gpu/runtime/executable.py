@@ -1,0 +1,104 @@
+"""A plan, compiled for a device: its launches and library calls, in order, at any addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+from mstrain.backends.gpu.codegen.emit import launch_of
+from mstrain.backends.gpu.libraries import loader
+from mstrain.backends.gpu.libraries.cublaslt import ALIGNMENT, Matmul, PlannedMatmul
+from mstrain.backends.gpu.libraries.cudnn import PASSES, Convolution, PlannedConvolution
+from mstrain.backends.gpu.runtime.device import Device
+from mstrain.backends.gpu.schedule.launch_grouping import grouped
+from mstrain.backends.gpu.target import GpuTarget
+from mstrain.compiler.kernel import Buffer, Kernel
+from mstrain.compiler.kernels.arena import Arena
+from mstrain.compiler.plan import Plan
+from mstrain.core.dispatch import External
+
+Step: TypeAlias = Callable[[Sequence[int], int], None]
+"""Takes its buffers' addresses and that of the workspace."""
+
+
+class Executable:
+    def __init__(self, plan: Plan, device: Device, target: GpuTarget) -> None:
+        self.plan = plan
+        groups = grouped(plan)
+        arena = arena_of(plan, groups)
+        self._offsets, self._workspace_offset = arena.offsets, arena.bytes
+        launches = [launch_of(group, target.threads) for group in groups if not group[0].call]
+        loaded = zip(launches, device.functions([each.source for each in launches]), strict=True)
+        self._steps: list[tuple[Step, list[Buffer]]] = []
+        self.scratch_bytes = arena.bytes
+        """The arena, and after it the libraries' workspace."""
+        for kernel, *_ in groups:
+            if not kernel.call:
+                launch, function = next(loaded)
+                step: Step = partial(_launch, device, function, launch.blocks)
+                self._steps.append((step, launch.arguments))
+            elif (call := library_call(kernel)) is None:
+                self._steps.append((partial(_perform, device, kernel), _operands(kernel)))
+            else:
+                planned = _planned(call, device, target)
+                self.scratch_bytes = max(self.scratch_bytes, arena.bytes + planned.workspace_bytes)
+                self._steps.append((planned, _operands(kernel)))
+
+    def bound(self, external: Sequence[int], scratch: int) -> list[Callable[[], None]]:
+        """Each step, ready to start, given the addresses of the plan's external buffers."""
+        addresses = {buffer: scratch + offset for buffer, offset in self._offsets.items()}
+        addresses |= zip(self.plan.external, external, strict=True)
+        workspace = scratch + self._workspace_offset
+        return [
+            partial(step, [addresses[buffer] for buffer in buffers], workspace)
+            for step, buffers in self._steps
+        ]
+
+
+def arena_of(plan: Plan, groups: Sequence[Sequence[Kernel]]) -> Arena:
+    external = set(plan.external)
+    uses = [
+        dict.fromkeys(each for kernel in group for each in kernel.arguments if each not in external)
+        for group in groups
+    ]
+    return Arena(uses, ALIGNMENT)
+
+
+def library_call(kernel: Kernel) -> Matmul | Convolution | None:
+    """None for a kernel that we emit, and for an external operation."""
+    if kernel.call is None or isinstance(kernel.call.primitive, External):
+        return None
+    return Convolution.of(kernel) if kernel.call.primitive in PASSES else Matmul.of(kernel)
+
+
+@cache
+def _planned(
+    call: Matmul | Convolution, device: Device, target: GpuTarget
+) -> PlannedMatmul | PlannedConvolution:
+    if isinstance(call, Matmul):
+        return PlannedMatmul(device.cublaslt, call, target.tf32)
+    return PlannedConvolution(
+        loader.cudnn(), call, target.tf32, target.deterministic, handle=device.cudnn_handle
+    )
+
+
+def _operands(kernel: Kernel) -> list[Buffer]:
+    """A call's inputs and then its result. Unlike in `arguments`, one buffer may stand twice."""
+    call = kernel.body[-1]
+    return [each.attribute.buffer for each in (*(kernel.body[n] for n in call.args), call)]
+
+
+def _launch(device: Device, function: Any, blocks: int, addresses: Sequence[int], _: int) -> None:
+    device.launch(function, blocks, addresses)
+
+
+def _perform(device: Device, kernel: Kernel, addresses: Sequence[int], _: int) -> None:
+    node = kernel.nodes[-1]
+    assert isinstance(node.primitive, External)
+    views = [
+        device.view(address, (buffer.size,), buffer.dtype, (1,), None)
+        for address, buffer in zip(addresses, _operands(kernel), strict=True)
+    ]
+    with device.stream:
+        node.primitive.perform(*views, **node.params)

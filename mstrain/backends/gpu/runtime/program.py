@@ -1,0 +1,153 @@
+"""A compiled graph whose every address is fixed, so that it replays as one CUDA graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from mstrain.backends.gpu.libraries.cublaslt import ALIGNMENT
+from mstrain.backends.gpu.runtime.arrays import GpuArray
+from mstrain.backends.gpu.runtime.device import Device
+from mstrain.backends.gpu.runtime.executable import Executable
+from mstrain.compiler.kernel import Buffer
+from mstrain.compiler.plan import Placed
+from mstrain.core.dtypes import Array
+from mstrain.core.parameter import Parameter
+from mstrain.core.shapes import Order, dense_strides, round_up
+
+LARGEST_SENT_AHEAD = 4096
+"""In bytes. Such an output, a loss for one, starts for the host before anybody asks for it."""
+
+_blocks: weakref.WeakSet[GpuArray] = weakref.WeakSet()
+_homes: weakref.WeakValueDictionary[tuple[Device, int, Order], GpuArray]
+_homes = weakref.WeakValueDictionary()
+
+
+class GpuProgram:
+    """A call only queues its work. The first runs launch by launch, and the second is captured."""
+
+    def __init__(
+        self, executable: Executable, device: Device, row_major: Callable[[GpuArray], GpuArray]
+    ) -> None:
+        self.plan = plan = executable.plan
+        self._executable, self._device, self._row_major = executable, device, row_major
+        self._small = [out for out in plan.outputs if out.buffer.bytes <= LARGEST_SENT_AHEAD]
+        large = [out for out in plan.outputs if out.buffer.bytes > LARGEST_SENT_AHEAD]
+        passing = [*(out.buffer for out in (*self._small, *large)), *plan.inputs]
+        *starts, end = accumulate((round_up(b.bytes, ALIGNMENT) for b in passing), initial=0)
+        self._small_bytes = [*starts, end][len(self._small)]
+        self._block = _shared_block(device, end + executable.scratch_bytes)
+        self._scratch = self._block.address + end
+        self._offsets = dict(zip(passing, starts, strict=True))
+        self._homes = {each: _home(device, each, at) for each, at in plan.variables.items()}
+        with device.busy:
+            self._constants = [GpuArray.uploaded(device, each) for each in plan.constants.values()]
+        self._steps = self._bound(self._homes.values())
+        self._generation = -1
+        self._ran = False
+        self._replay: Callable[[], None] | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        with self._device.busy:
+            self._receive(inputs)
+            # Libraries load code and connect on their first call, which capture forbids.
+            if self._replay is None and self._ran and self._steps:
+                self._replay = self._device.capture(self._run)
+            (self._replay or self._run)()
+            self._ran = True
+            return self._results()
+
+    def profile(self, inputs: Sequence[Any], seconds: float) -> list[float]:
+        """Each launch's median milliseconds, over repeated runs on copies of the variables."""
+        with self._device.busy:
+            self._receive(inputs)
+            copies = [_empty(self._device, placed) for placed in self.plan.variables.values()]
+            steps, runs = self._bound(copies), list[list[float]]()
+            deadline = perf_counter() + seconds
+            while len(runs) < 3 or perf_counter() < deadline:
+                for copy, (variable, home) in zip(copies, self._homes.items(), strict=True):
+                    size = self.plan.variables[variable].buffer.bytes
+                    self._device.copy(copy.address, home.address, size)
+                runs.append(self._device.milliseconds(steps))
+        milliseconds: list[float] = np.median(runs, axis=0).tolist()
+        return milliseconds
+
+    def _bound(self, variables: Iterable[GpuArray]) -> list[Callable[[], None]]:
+        kept = [array.address for array in (*self._constants, *variables)]
+        passing = map(self._address, self.plan.external[len(kept) :])
+        return self._executable.bound([*kept, *passing], self._scratch)
+
+    def _address(self, buffer: Buffer) -> int:
+        return self._block.address + self._offsets[buffer]
+
+    def _run(self) -> None:
+        for step in self._steps:
+            step()
+
+    def _receive(self, inputs: Sequence[Any]) -> None:
+        if self._generation != Parameter.generation:
+            for variable, home in self._homes.items():
+                order = self.plan.variables[variable].order
+                terms = (self._device, order)
+                variable.lend(terms, partial(_place, home, order), GpuArray.download)
+            self._generation = Parameter.generation
+        from_host = []
+        for buffer, array in zip(self.plan.inputs, inputs, strict=True):
+            if isinstance(array, GpuArray):
+                dense = self._row_major(array)
+                self._device.copy(self._address(buffer), dense.address, buffer.bytes)
+            else:
+                from_host.append((self._address(buffer), array))
+        self._device.upload(from_host)
+
+    def _results(self) -> list[GpuArray]:
+        """Copies, which the next call leaves alone."""
+        device, together, arrival = self._device, None, None
+        if self._small:
+            together = device.allocate(self._small_bytes)
+            device.copy(together.ptr, self._block.address, self._small_bytes)
+            arrival = device.download(together.ptr, self._small_bytes)
+        results = []
+        for output in self.plan.outputs:
+            buffer, shape, order = output
+            if buffer.bytes <= LARGEST_SENT_AHEAD:
+                layout = shape, buffer.dtype, dense_strides(shape, order), self._offsets[buffer]
+                results.append(GpuArray(device, together, *layout, arrival))
+            else:
+                results.append(_empty(device, output))
+                device.copy(results[-1].address, self._address(buffer), buffer.bytes)
+        return results
+
+
+def _empty(device: Device, placed: Placed) -> GpuArray:
+    buffer, shape, order = placed
+    return GpuArray.empty(device, shape, buffer.dtype, dense_strides(shape, order))
+
+
+def _home(device: Device, variable: Parameter, placed: Placed) -> GpuArray:
+    """Where all programs keep a variable. A new value goes there too, so no graph goes stale."""
+    key = device, id(variable), placed.order
+    home = _homes.get(key)
+    if home is None:
+        home = _homes[key] = _empty(device, placed)
+    return home
+
+
+def _place(home: GpuArray, order: Order, values: Array) -> GpuArray:
+    home.device.upload([(home.address, values.transpose(order))])
+    return home
+
+
+def _shared_block(device: Device, size: int) -> GpuArray:
+    """A program leaves nothing in its block between calls, so any that is large enough does."""
+    for block in _blocks:
+        if block.device is device and block.shape[0] >= size:
+            return block
+    _blocks.add(block := GpuArray.empty(device, (size,), np.dtype(np.uint8), (1,)))
+    return block

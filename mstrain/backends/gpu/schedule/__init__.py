@@ -1,0 +1,1 @@
+"""Mapping kernels to threads, and grouping small ones into one launch."""

@@ -1,0 +1,104 @@
+"""Gather a plan's small kernels into few launches.
+
+A small kernel waits until something needs its result, and then starts together with all that are
+needed as early. What nothing needs, such as the parameters' updates, meets at the end.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from mstrain.compiler.kernel import Access, Buffer, Kernel
+from mstrain.compiler.kernels.fusion import dependencies
+from mstrain.compiler.plan import Plan
+
+LARGEST_SMALL = 1 << 20
+"""In elements. A larger kernel fills the device alone, and waiting would tie up its memory."""
+MOST_ARGUMENTS = 500
+"""A launch's parameters take at most 4096 bytes."""
+
+
+def grouped(plan: Plan) -> list[list[Kernel]]:
+    """Groups in running order. No kernel of a group depends on another, and a call stands alone."""
+    kernels = _without_copied_outputs(plan)
+    needs = _hazards(kernels)
+    waiting = {place for place, kernel in enumerate(kernels) if _is_small(kernel)}
+    groups: list[list[Kernel]] = []
+
+    def release(wanted: Iterable[int]) -> None:
+        for level in _levels(wanted, needs, waiting):
+            waiting.difference_update(level)
+            groups.extend(_within_limit([kernels[place] for place in level]))
+
+    # What comes from variables alone, such as weights in half precision, can all be done first.
+    variables = {placed.buffer for placed in plan.variables.values()}
+    release(
+        place
+        for place in sorted(waiting)
+        if not needs[place] and kernels[place].reads and variables.issuperset(kernels[place].reads)
+    )
+    for place, kernel in enumerate(kernels):
+        if not _is_small(kernel):
+            release(needs[place])
+            groups.append([kernel])
+    release(sorted(waiting))
+    return groups
+
+
+def _is_small(kernel: Kernel) -> bool:
+    sizes = (kernel.size, *(buffer.size for buffer in kernel.arguments))
+    return not kernel.call and max(sizes) <= LARGEST_SMALL
+
+
+def _hazards(kernels: Sequence[Kernel]) -> list[set[int]]:
+    """For each kernel, the earlier ones that write what it uses or read what it overwrites."""
+    needs = dependencies(kernels)
+    readers: defaultdict[Buffer, set[int]] = defaultdict(set)
+    for place, kernel in enumerate(kernels):
+        for buffer in kernel.writes:
+            needs[place] |= readers[buffer]
+        for buffer in kernel.reads:
+            readers[buffer].add(place)
+    return needs
+
+
+def _levels(wanted: Iterable[int], needs: Sequence[set[int]], waiting: set[int]) -> list[list[int]]:
+    """The waiting kernels among the wanted and all they need, each as late as it can run."""
+    heights = dict.fromkeys(waiting.intersection(wanted), 0)
+    levels: defaultdict[int, list[int]] = defaultdict(list)
+    for place in range(max(heights, default=-1), -1, -1):
+        if place in heights:
+            levels[heights[place]].insert(0, place)
+            for earlier in needs[place] & waiting:
+                heights[earlier] = max(heights.get(earlier, 0), heights[place] + 1)
+    return [levels[height] for height in sorted(levels, reverse=True)]
+
+
+def _within_limit(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
+    group: list[Kernel] = []
+    arguments = 0
+    for kernel in kernels:
+        if group and arguments + len(kernel.arguments) > MOST_ARGUMENTS:
+            yield group
+            group, arguments = [], 0
+        group.append(kernel)
+        arguments += len(kernel.arguments)
+    yield group
+
+
+def _without_copied_outputs(plan: Plan) -> list[Kernel]:
+    """Where an output is only a copy of a library's result, the library writes the output."""
+    outputs = {output.buffer for output in plan.outputs}
+    results = {kernel.writes[0] for kernel in plan.kernels if kernel.call}
+    renamed: dict[Buffer, Buffer] = {}
+    kept = []
+    for kernel in plan.kernels:
+        match kernel.body:
+            case [("load", _, (), Access(old, 0, (1,))), ("store", _, (0,), Access(new, 0, (1,)))]:
+                if old in results and new in outputs and old.size == new.size == kernel.size:
+                    results.remove(old)
+                    renamed[old] = new
+                    continue
+        kept.append(kernel)
+    return [kernel.with_buffers(renamed) for kernel in kept] if renamed else kept

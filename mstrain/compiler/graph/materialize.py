@@ -1,0 +1,146 @@
+"""Decide which values are kept in memory. The others are computed wherever they are read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from mstrain.compiler.graph.layout import Orders
+from mstrain.compiler.kernel import COSTLY, COSTLY_WEIGHT, Access
+from mstrain.compiler.lowering.winograd_transform import transform
+from mstrain.core import primitives as p
+from mstrain.core.dtypes import FLOATS, HALVES, float32
+from mstrain.core.graph import Graph, Node
+from mstrain.core.shapes import Order, dense_strides
+
+VIEWS = frozenset({p.reshape, p.transpose, p.broadcast, p.strided_slice, p.unfold})
+ALWAYS_STORED = frozenset(
+    {p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min, transform}
+)
+
+READ_ONCE = frozenset({p.pad, p.concat, p.fold, transform})
+"""These read each element of their input once, even where the result is larger."""
+
+RECOMPUTED_COST = 12
+"""A value with several readers is computed again by each, if it takes no more operations..."""
+RECOMPUTED_READS = 1.6
+"""...and reads no more than this many bytes for each of its own."""
+LARGEST_INLINED = 64
+"""Bounds the size of an expression, and with it the depth to which lowering recurses."""
+
+
+class Expression(NamedTuple):
+    cost: int
+    depth: int
+    reads: frozenset[Node]
+
+
+def stored_nodes(graph: Graph, chosen: Orders) -> set[Node]:
+    orders, calls = chosen
+    readers, repeated = _usage(graph, calls)
+    stored: set[Node] = set()
+    inlined: dict[Node, Expression] = {}
+    for node in graph.nodes:
+        if node.primitive is not None:
+            inlined[node] = expression = _expression(node, [inlined[x] for x in node.inputs])
+            is_free = node.primitive in VIEWS and not (node in repeated and _shuffles(node, orders))
+            is_free = is_free or (_widens(node) and node not in repeated)
+            if is_free and node not in calls and expression.depth <= LARGEST_INLINED:
+                continue
+            reads = sum(min(x.size, node.size) * x.dtype.itemsize for x in expression.reads)
+            own = node.size * (node.dtype if node.dtype in FLOATS else float32).itemsize
+            cheap = expression.cost <= RECOMPUTED_COST and reads <= RECOMPUTED_READS * own
+            if not (
+                node.primitive in ALWAYS_STORED
+                or _needs_memory(node, calls)
+                or max(expression.cost, expression.depth) > LARGEST_INLINED
+                or (readers[node] > 1 and not cheap)
+                or (node in repeated and (expression.reads or not cheap))
+                or (node.primitive is p.pad and _pads_innermost(node, orders[node]))
+            ):
+                continue
+            stored.add(node)
+        is_number = node.constant is not None and node.size == 1
+        inlined[node] = Expression(0, 0, frozenset() if is_number else frozenset({node}))
+    return stored
+
+
+def view_of(home: Access, view: Node) -> Access | None:
+    """Where a view lies if its input lies at `home`, unless no strides can describe that."""
+    assert view.primitive is not None
+    source = as_strided(np.empty(0, bool), view.inputs[0].shape, home.strides)  # never read
+    if not view.size or not view.shape:
+        return None
+    try:
+        if view.primitive is p.reshape:
+            result = source.reshape(view.shape, copy=False)
+        else:
+            result = view.primitive.reference(source, **view.params)
+    except ValueError:
+        return None
+    moved = result.__array_interface__["data"][0] - source.__array_interface__["data"][0]
+    return Access(home.buffer, home.offset + moved, result.strides)
+
+
+def fold_terms(node: Node) -> int:
+    """How many windows can overlap in one element of a fold."""
+    windows = node.inputs[0]
+    if node.params["dilation"] > 1:
+        return windows.shape[-1]
+    return (
+        1
+        if windows.shape[node.params["axis"]] == 1
+        else -(-windows.shape[-1] // node.params["stride"])
+    )
+
+
+def _expression(node: Node, inputs: list[Expression]) -> Expression:
+    assert node.primitive is not None
+    own = COSTLY_WEIGHT if node.primitive.name in COSTLY else int(node.primitive not in VIEWS)
+    cost = own + sum(each.cost for each in dict(zip(node.inputs, inputs, strict=True)).values())
+    if node.primitive is p.fold:
+        cost *= fold_terms(node)
+    depth = 1 + max((each.depth for each in inputs), default=0)
+    return Expression(cost, depth, frozenset().union(*(each.reads for each in inputs)))
+
+
+def _usage(graph: Graph, calls: Collection[Node]) -> tuple[Counter[Node], set[Node]]:
+    """How many operations read each value, and the values whose elements one reads many times."""
+    readers = Counter([*graph.outputs, *graph.writes.values()])
+    repeated: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_view = node.primitive in VIEWS or (_widens(node) and node not in repeated)
+        for operand in set(node.inputs):
+            readers[operand] += readers[node] if is_view else 1
+            grows = node.size > operand.size and node.primitive not in READ_ONCE
+            if grows or _needs_memory(node, calls) or (is_view and node in repeated):
+                repeated.add(operand)
+    return readers, repeated
+
+
+def _needs_memory(node: Node, calls: Collection[Node]) -> bool:
+    """Whether both its inputs and its result must lie in memory."""
+    return isinstance(node.primitive, p.Contract) or node in calls
+
+
+def _widens(node: Node) -> bool:
+    """Such a cast is repeated by each reader, so that memory holds the narrower value."""
+    return node.primitive is p.cast and node.inputs[0].dtype in HALVES and node.dtype == float32
+
+
+def _pads_innermost(node: Node, order: Order) -> bool:
+    """Inlined, such a pad would test and fetch each lane of a vector on its own."""
+    axes = [axis for axis in order if node.shape[axis] > 1]
+    return bool(axes) and node.inputs[0].shape[axes[-1]] != node.shape[axes[-1]]
+
+
+def _shuffles(node: Node, orders: Mapping[Node, Order]) -> bool:
+    """Whether this is a reshape that joins axes which are not neighbours in memory."""
+    if node.primitive is not p.reshape:
+        return False
+    (source,) = node.inputs
+    return view_of(Access(None, 0, dense_strides(source.shape, orders[source])), node) is None

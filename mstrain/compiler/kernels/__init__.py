@@ -1,0 +1,1 @@
+"""Passes over kernels: fusion, splitting, ordering and memory planning."""

@@ -1,0 +1,217 @@
+"""The network and the loss, as a config describes them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from annotated_types import Gt
+
+from mstrain.config.components import Component, Factory
+from mstrain.config.initializers import INITIALIZER
+from mstrain.config.keys import FORMS_BY_TYPE, require
+from mstrain.config.located import Entry
+from mstrain.config.suggestions import advice
+from mstrain.config.value_types import FloatName, Form, Schema
+from mstrain.core.registry import registered
+from mstrain.nn import Cell
+from mstrain.nn.initializers import Init
+
+INPUT = "input"
+MAX_CELLS = 10_000
+
+
+class Reference(NamedTuple):
+    """`name` for all outputs of a cell, `name.1` for its second."""
+
+    name: str
+    position: int | None = None
+
+    def written(self) -> str:
+        return self.name if self.position is None else f"{self.name}.{self.position}"
+
+
+def _read_references(entry: Entry) -> tuple[Reference, ...]:
+    expected = "a cell's name, or a list of them"
+    if not entry.items():
+        raise entry.mismatch(expected)
+    references = []
+    for item in entry.items():
+        if not (found := re.fullmatch(r"([^.]+)(?:\.([0-9]{1,6}))?", item.word(expected))):
+            raise item.mismatch("the name of a cell in this list, such as `fc` or `heads.0`")
+        references.append(Reference(found[1], None if found[2] is None else int(found[2])))
+    return tuple(references)
+
+
+def _read_name(entry: Entry) -> str:
+    name = entry.word("a name")
+    if "." in name or name == INPUT:
+        raise entry.mismatch(f"a name without dots, other than `{INPUT}`")
+    return name
+
+
+def _read_layers(entry: Entry) -> tuple[CellSpec, ...]:
+    if not isinstance(entry.value, list) or not entry.value:
+        raise entry.mismatch("a list of at least one cell")
+    layers, count = [], 0
+    for item in entry.value:
+        layers.append(CellSpec.read(item))
+        if (count := count + layers[-1].count()) > MAX_CELLS:
+            raise item.location.error(f"a network may have up to {MAX_CELLS:,} cells")
+    return tuple(layers)
+
+
+_NAME_SCHEMA: Schema = {"type": ["string", "number"], "title": "a name"}
+_NAME = Form(_read_name, lambda: _NAME_SCHEMA)
+_REFERENCES = Form(
+    _read_references,
+    lambda: {
+        "anyOf": [_NAME_SCHEMA, {"type": "array", "items": _NAME_SCHEMA}],
+        "title": "a list of cells' names",
+    },
+)
+_LAYERS = Form(
+    _read_layers,
+    lambda: {
+        "type": "array",
+        "items": CellSpec.form().schema() | {"required": ["type"]},
+        "minItems": 1,
+        "title": "a list of cells",
+    },
+)
+_SLICES: Schema = {"type": "array", "items": {"type": "integer", "minimum": 1}}
+# Checked when the cell is built, so that an error can name its path.
+_STRATEGY = Form(
+    Entry.plain,
+    lambda: {"type": "array", "items": _SLICES, "title": "a list of slices for each input"},
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellSpec(Component):
+    kind: ClassVar[str] = "cell"
+
+    name: Annotated[str | None, _NAME] = None
+    inputs: Annotated[tuple[Reference, ...] | None, _REFERENCES] = None
+    to_float: FloatName | None = None
+    shard: Annotated[Any, _STRATEGY] = None
+
+    @classmethod
+    def types(cls) -> dict[str, Factory]:
+        # Losses are cells too, for a network that computes its own.
+        return {"Sequential": Sequential, **registered("cell"), **registered("loss")}
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        if entry.value == []:
+            raise entry.mismatch("a list of at least one cell")
+        spec = super().read(as_sequential(entry) if isinstance(entry.value, list) else entry)
+        if spec.factory is Sequential:
+            require(spec.entry, spec.own_keys(Sequential), spec.arguments, spec.type)
+            _check_wiring(spec, Sequential(**spec.arguments))
+            if (count := spec.count()) > MAX_CELLS:
+                raise spec.entry.location_of("repeat").error(
+                    f"this makes {count:,} cells; a network may have up to {MAX_CELLS:,}"
+                )
+        return spec
+
+    @classmethod
+    def schema(cls) -> Schema:
+        return {"anyOf": [*super().schema()["anyOf"], _LAYERS.schema()]}
+
+    def children(self) -> list[CellSpec]:
+        if self.factory is Sequential:
+            return list(self.arguments["layers"])
+        return [value for value in self.arguments.values() if isinstance(value, CellSpec)]
+
+    def walk(self) -> Iterator[CellSpec]:
+        """The cell and all cells in it, in the order in which they are written."""
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+    def sharded_cells(self, path: tuple[str, ...] = ()) -> Iterator[str]:
+        """In words, the cells from this one down that have a strategy."""
+        if self.shard is not None:
+            yield f"cell `{'.'.join(path)}` ({self.type})" if path else "the network"
+        named = {key: cell for key, cell in self.arguments.items() if isinstance(cell, CellSpec)}
+        if self.factory is Sequential:
+            layout = Sequential(**self.arguments)
+            named = dict(zip(layout.names(), layout.layers, strict=True))
+            path += ("0",) if layout.repeat else ()
+        for name, cell in named.items():
+            yield from cell.sharded_cells((*path, name))
+
+    def count(self) -> int:
+        """How many cells this stands for. A list is one too."""
+        inner = sum(child.count() for child in self.children())
+        return 1 + inner * (self.arguments.get("repeat", 1) if self.factory is Sequential else 1)
+
+    def written(self) -> Any:
+        values = super().written()
+        if self.factory is Sequential and len(values) == 2:
+            return values["layers"]
+        return values if len(values) > 1 else self.type
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSpec(Component):
+    kind: ClassVar[str] = "loss"
+
+    to_float: FloatName | None = None
+    shard: Annotated[Any, _STRATEGY] = None
+
+    @classmethod
+    def types(cls) -> dict[str, Factory]:
+        # A plugin's loss may derive from plain Cell.
+        cells = registered("cell").items()
+        plugins = {name: cell for name, cell in cells if not cell.__module__.startswith("mstrain.")}
+        return {**registered("loss"), **plugins}
+
+
+@dataclass(frozen=True)
+class Sequential:
+    """A list of cells. Each takes the previous one's output, or those named in its `inputs`."""
+
+    layers: Annotated[tuple[CellSpec, ...], _LAYERS]
+    outputs: Annotated[tuple[Reference, ...] | None, _REFERENCES] = None
+    repeat: Annotated[int, Gt(0)] | None = None
+
+    def names(self) -> list[str]:
+        return [layer.name or str(position) for position, layer in enumerate(self.layers)]
+
+
+def as_sequential(layers: Entry) -> Entry:
+    """The mapping that a list of cells is short for."""
+    long_form = {
+        "type": Entry.of("Sequential", layers.location, "type"),
+        "layers": replace(layers, key="layers", former_types=()),
+    }
+    return replace(layers, value=long_form)
+
+
+def _check_wiring(spec: CellSpec, sequential: Sequential) -> None:
+    earlier = {INPUT: spec.entry.location}
+
+    def check(references: tuple[Reference, ...] | None, owner: CellSpec, key: str) -> None:
+        for name, _ in references or ():
+            if name not in earlier:
+                raise owner.entry.location_of(key).error(
+                    f"`{key}` names `{name}`, which is no earlier cell of this list"
+                    + advice(name, earlier)
+                )
+
+    for name, layer in zip(sequential.names(), sequential.layers, strict=True):
+        check(layer.inputs, layer, "inputs")
+        if name in earlier:
+            raise layer.entry.location_of("name").error(
+                f"the cell at {earlier[name]} is already called `{name}`; rename one"
+            )
+        earlier[name] = layer.entry.location
+    check(sequential.outputs, spec, "outputs")
+
+
+FORMS_BY_TYPE[Cell] = FORMS_BY_TYPE[Cell | None] = CellSpec.form()
+FORMS_BY_TYPE[Init] = FORMS_BY_TYPE[Init | None] = INITIALIZER

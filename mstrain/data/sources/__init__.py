@@ -1,0 +1,1 @@
+"""The built-in sources that take one file each."""

@@ -1,0 +1,202 @@
+"""Where a table starts in its file, what separates its cells, and which line a row is on."""
+
+from __future__ import annotations
+
+import csv
+import io
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from mstrain.data.io.files import counted, not_text, quoted, reading, some_of
+from mstrain.errors import UsageError
+
+DELIMITERS = ",;\t|"
+HEAD_CHARACTERS = 1 << 22
+HEAD_ROWS = 100
+"""The header is looked for in so many rows."""
+MAX_COLUMNS = 100_000
+PADDING = ' \t\r\n\xa0"'
+"""What may stand around a cell's content. Quotes stay on a cell that starts with a space."""
+
+
+class Record(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip(PADDING))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: Path
+    encoding: str
+    delimiter: str
+    header: Record
+    names: list[str]
+    """One for each cell of a row. Some may be empty."""
+    widest_row: int
+    """In characters, among the first rows."""
+
+    def has(self, name: str) -> bool:
+        return folded(name) in self._positions
+
+    def position(self, name: str) -> int:
+        """Where the column is. Letter case and spacing count only to tell two columns apart."""
+        alike = self._positions.get(folded(name), [])
+        found = [each for each in alike if self.names[each] == name] or alike
+        if len(found) == 1:
+            return found[0]
+        place = f"{self.path}:{self.header.line}"
+        if found:
+            raise UsageError(f"{place}: {len(found)} columns are called {quoted(name)}; rename one")
+        named = list(filter(None, self.names))
+        close = get_close_matches(name, named, n=1)
+        hint = f"did you mean {quoted(close[0])}?" if close else self.listed()
+        raise UsageError(f"{place}: there is no column {quoted(name)}; {hint}")
+
+    def listed(self) -> str:
+        return f"the header has {some_of(map(quoted, filter(None, self.names)))}"
+
+    def error(self, row: int, message: str) -> UsageError:
+        """A mistake in a row, counted from 0 below the header and without blank ones."""
+        with self._rows() as rows:
+            record = next(islice(rows, row, None))
+        return UsageError(f"{self.path}:{record.line}: {message}")
+
+    def check_rows(self) -> None:
+        """Name the first row with an open quote or a wrong number of cells. This is slow."""
+        with self._rows(strict=True) as rows:
+            for line, _, cells in rows:
+                if len(cells) != len(self.names):
+                    raise UsageError(
+                        f"{self.path}:{line}: this row has {counted(len(cells), 'cell')}, but the"
+                        f" table has {len(self.names)} columns; give it one for each, put quotes"
+                        f" around a cell that holds {self.delimiter!r}, or take the row out"
+                    )
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for position, name in enumerate(self.names):
+            positions[folded(name)].append(position)
+        return dict(positions)
+
+    @contextmanager
+    def _rows(self, strict: bool = False) -> Iterator[Iterator[Record]]:
+        with _opened(self.path, self.encoding) as file:
+            # A line without end is cut, which makes a faulty row of it before memory runs out.
+            every = iter(partial(file.readline, HEAD_CHARACTERS), "")
+            lines = islice(every, self.header.last_line, None)
+            yield _records(lines, self.delimiter, self.path, self.header.last_line, strict)
+
+
+def find_dialect(path: Path, encoding: str, wanted: Collection[str]) -> Dialect:
+    """The reading of the file's head that best shows a header with the `wanted` names."""
+    lines, cut_short = _head(path, encoding)
+    keys = {folded(name) for name in wanted}
+    readings = filter(None, (_reading(lines, each, path, keys) for each in DELIMITERS))
+    best = max(readings, key=lambda each: each.merit, default=None)
+    if best is None or not best.rows:
+        where = f" in its first {HEAD_CHARACTERS:,} characters" if cut_short else ""
+        raise UsageError(f"{path} has no table{where}; it takes a header, and rows below that")
+    names = _names(best.header, best.rows)
+    if len(names) > MAX_COLUMNS:
+        raise UsageError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
+    return Dialect(path, encoding, best.delimiter, best.header, names, max(map(len, lines)))
+
+
+def folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).strip(PADDING).casefold().split())
+
+
+class _Reading(NamedTuple):
+    merit: tuple[float, ...]
+    delimiter: str
+    header: Record
+    rows: list[Record]
+
+
+def _head(path: Path, encoding: str) -> tuple[list[str], bool]:
+    """The file's first whole lines, and whether HEAD_CHARACTERS ended them."""
+    lines: list[str] = []
+    left = HEAD_CHARACTERS
+    with _opened(path, encoding) as file:
+        while len(lines) < 10 * HEAD_ROWS and (line := file.readline(left)):
+            if "\0" in line:
+                raise not_text(path, encoding)
+            if not (left := left - len(line)):
+                break
+            lines.append(line if lines else line.removeprefix("\ufeff"))
+    return lines, not left
+
+
+def _reading(lines: list[str], delimiter: str, path: Path, keys: set[str]) -> _Reading | None:
+    records: list[Record] = []
+    with suppress(UsageError):  # under a wrong delimiter, a whole line is one overlong cell
+        records.extend(islice(_records(lines, delimiter, path), HEAD_ROWS))
+    if not records:
+        return None
+    # A title has fewer cells filled than the rows. A header may leave an index column unnamed.
+    filled = [each.filled for each in records]
+    usual = Counter(reversed(filled)).most_common(1)[0][0]
+    start = next(row for row, count in enumerate(filled) if count >= max(usual - 1, min(usual, 2)))
+    # The wanted names settle it, where they stand in that row or near it.
+    near = range(min(len(records), start + 6))
+    matches = [len(keys.intersection(map(folded, records[row].cells))) for row in near]
+    if max(matches):
+        named = [filled[row] + (not records[row].cells[0]) for row in near]
+        start = max(near, key=lambda row: (matches[row], named[row], -row))
+    header, *rows = records[start:]
+    width = len(_names(header, rows))
+    regular = sum(len(row.cells) == width for row in rows) / max(1, len(rows))
+    return _Reading((matches[start], filled[start] > 1, regular, width), delimiter, header, rows)
+
+
+def _names(header: Record, rows: list[Record]) -> list[str]:
+    """The header's names, as many as the rows have cells if only empty ones make the difference."""
+    names = [cell.strip(PADDING) for cell in header.cells]
+    if not rows:
+        return names
+    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    surplus = [names[width:], *(row.cells[len(names) :] for row in rows)]
+    if any(cell.strip(PADDING) for cells in surplus for cell in cells):
+        return names
+    return (names + [""] * width)[:width]
+
+
+def _records(
+    lines: Iterable[str], delimiter: str, path: Path, skipped: int = 0, strict: bool = False
+) -> Iterator[Record]:
+    """The records that are not blank."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=strict)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip(PADDING):
+                yield Record(line, skipped + reader.line_num, cells)
+            line = skipped + reader.line_num + 1
+    except csv.Error:
+        raise UsageError(
+            f"{path}:{line}: a quote in this row is not closed where its cell ends, or a cell has"
+            f" more than {csv.field_size_limit():,} characters"
+        ) from None
+
+
+@contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+    # pyarrow unpacks a file that ends in .gz, .bz2 or .zst.
+    with reading(path, encoding), pa.input_stream(str(path)) as stream:
+        yield io.TextIOWrapper(stream, encoding, newline="")

@@ -1,0 +1,148 @@
+"""What the text of cells means: numbers, missing values and categories. Cells are Arrow strings."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mstrain.core.dtypes import Array
+from mstrain.data.tables.dialect import PADDING
+
+Cells: TypeAlias = Any
+
+MISSING = ("", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+"""In a text column, only these spellings: `Na` and `None` may well be categories."""
+_MISSING_NUMBERS = (*(each.lower() for each in MISSING), "none")
+STRAY = np.inf
+"""What a cell that is neither a number nor missing is read as."""
+
+
+class Notation(NamedTuple):
+    decimal: str
+    settled: bool = True
+    """If not, the decimal mark is a guess, and so the other mark may not group digits."""
+
+    @property
+    def other(self) -> str:
+        return "," if self.decimal == "." else "."
+
+    @property
+    def pattern(self) -> str:
+        group = f"[ '\u2019{self.other if self.settled else ''}]"
+        whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
+        point = f"[{self.decimal}]"
+        return rf"^[-+]?({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?%?$"
+
+
+_ANY_NUMBER = f"{Notation('.').pattern}|{Notation(',').pattern}"
+
+
+def find_notation(cells: Cells, delimiter: str, preferred: str | None) -> Notation:
+    """The notation of a table's number cells. 1.5 and 1,5 show it, but 1,234 does not."""
+    bare = _bare(pc.unique(cells))
+    point, comma = (_matches(bare, Notation(mark).pattern) for mark in ".,")
+    only_point, only_comma = (point & ~comma).sum(), (comma & ~point).sum()
+    if only_point or only_comma:
+        return Notation("." if only_point >= only_comma else ",")
+    if preferred:
+        return Notation(preferred)
+    return Notation("," if delimiter == ";" else ".", settled=False)
+
+
+def parse_numbers(cells: Cells, notation: Notation) -> Array:
+    """The cells' values, with NaN for a missing one and STRAY for a word."""
+    plain = cells
+    if notation.decimal == ",":
+        has_points = pc.any(pc.match_substring(cells, ".")).as_py()
+        plain = None if has_points else pc.replace_substring(cells, ",", ".")
+    if plain is not None:
+        with suppress(pa.ArrowInvalid):
+            return _floats(plain)
+        with suppress(pa.ArrowInvalid):
+            plain = pc.utf8_trim(plain, PADDING)
+            return _floats(_without(plain, _is_in(plain, MISSING)))
+    bare = _bare(cells)
+    stray = ~_matches(bare, notation.pattern)
+    digits = pc.replace_substring_regex(bare, f"[ '\u2019%{notation.other}]", "")
+    values = _floats(_without(pc.replace_substring(digits, ",", "."), stray))
+    values = np.where(_matches(bare, "%$"), values / 100, values)
+    return np.where(stray & ~_lacks_number(cells), STRAY, values)
+
+
+def are_numbers(distinct: Cells, counts: Array) -> bool:
+    """Whether a column that has these values, so often each, is one of numbers."""
+    return mostly(is_number(distinct), ~_lacks_number(distinct), counts)
+
+
+def mostly(fitting: Array, present: Array, counts: Array) -> bool:
+    """Whether half of the cells that are not missing fit, or half of their distinct values."""
+    if not fitting.any():
+        return False
+    return bool(
+        2 * fitting.sum() >= present.sum() or 2 * counts[fitting].sum() >= counts[present].sum()
+    )
+
+
+def is_number(cells: Cells) -> Array:
+    """In either notation."""
+    found = _matches(cells, r"^[^a-df-zA-DF-Z]*$")  # spares words the slower steps
+    found[found] = _matches(_bare(cells.filter(found)), _ANY_NUMBER)
+    return found
+
+
+def trimmed(cells: Cells) -> Cells:
+    """Without padding, and empty where missing."""
+    cells = pc.utf8_trim(cells.fill_null(""), PADDING)
+    return pc.if_else(_is_in(cells, MISSING), "", cells)
+
+
+def category_keys(names: Cells, match_case: bool) -> Cells:
+    """Equal for spellings of one category: accents in one piece or two, 3 and 3.0, any case."""
+    if not pc.all(pc.string_is_ascii(names)).as_py():
+        names = pc.utf8_normalize(names, "NFKD")
+    if pc.any(pc.ends_with(names, ".0")).as_py():
+        names = pc.replace_substring_regex(names, r"^(-?\d+)\.0$", r"\1")
+    return names if match_case else pc.utf8_lower(names)
+
+
+def as_array(cells: Cells) -> Array:
+    values: Array = cells.to_numpy(zero_copy_only=False)
+    return values
+
+
+def _bare(cells: Cells) -> Cells:
+    """Without padding and currency signs, with plain spaces, and with a plain minus for (1)."""
+    cells = pc.utf8_trim(cells.fill_null(""), PADDING)
+    for pattern, replacement in (
+        (r"[\x{a0}\x{2009}\x{202f}]", " "),
+        (r"\x{2212}", "-"),
+        (r" ?\p{Sc} ?", ""),
+        (r"^\((.*)\)$", r"-\1"),
+        (" %$", "%"),
+    ):
+        cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells
+
+
+def _lacks_number(cells: Cells) -> Array:
+    return _is_in(pc.utf8_lower(pc.utf8_trim(cells.fill_null(""), PADDING)), _MISSING_NUMBERS)
+
+
+def _floats(cells: Cells) -> Array:
+    return as_array(cells.cast(pa.float64()))
+
+
+def _without(cells: Cells, unwanted: Array) -> Cells:
+    return pc.if_else(unwanted, pa.scalar(None, pa.string()), cells)
+
+
+def _matches(cells: Cells, pattern: str) -> Array:
+    return as_array(pc.match_substring_regex(cells, pattern).fill_null(False)).copy()
+
+
+def _is_in(cells: Cells, words: tuple[str, ...]) -> Array:
+    return as_array(pc.is_in(cells, pa.array(words)))

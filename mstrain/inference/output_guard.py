@@ -1,0 +1,26 @@
+"""Keeping a command's `--out` away from what it, or a run, depends on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mstrain.errors import UsageError
+from mstrain.runs.folder import CONTENTS, RunFolder, data_path
+
+_RESULT_SUFFIXES = (".csv", ".onnx", ".html")
+
+
+def check_output(out: Path, runs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
+    """Refuse to write over the runs' own files, their data, or what else a command reads."""
+    target = out.resolve()
+    for path in (run / name for run in runs for name in CONTENTS):
+        if target.is_relative_to(path.resolve()):
+            raise UsageError(f"--out would overwrite {path}; choose another file")
+    configs = [RunFolder(run).config() for run in runs]
+    data = (data_path(config, key) for config in configs for key in ("path", "eval_path"))
+    for path in filter(None, [*data, *inputs]):
+        if not (out.exists() and path.exists()):
+            continue
+        # No source takes such a file from a folder, so there it is an earlier result.
+        is_part = target.is_relative_to(path.resolve()) and out.suffix not in _RESULT_SUFFIXES
+        if is_part or out.samefile(path):
+            raise UsageError(f"--out would overwrite data in {path}; choose another file")

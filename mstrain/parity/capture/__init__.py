@@ -1,0 +1,1 @@
+"""Recording the tensors of a training step, cell by cell."""

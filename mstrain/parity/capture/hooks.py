@@ -1,0 +1,193 @@
+"""Seeing, and replacing, every tensor that enters or leaves a cell, and its gradient.
+
+A tap is known only to the tapes, so it adds nothing to a graph. The gradient that passes a tap is
+tapped in turn, which carries the scheme to derivatives of any order.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mstrain.core import Parameter, Tensor, primitives
+from mstrain.core.autodiff import Tape
+from mstrain.core.dispatch import Primitive
+from mstrain.core.dtypes import FLOATS, Array, DType
+from mstrain.core.executor import evaluate
+from mstrain.core.scope import scope
+from mstrain.core.shapes import Spec
+from mstrain.nn import Cell
+from mstrain.parity.checks.tensors import Phase, Site
+from mstrain.parity.checks.tolerances import narrowest
+from mstrain.runtime.pytree import as_results, map_tensors, tensors_in
+
+Role: TypeAlias = Literal["cell", "objective", "optimizer"]
+
+LOSS, OPTIMIZER = "loss", "optimizer"
+STEPPED = frozenset({primitives.floor, primitives.floor_div, primitives.mod})
+
+
+class Decision(NamedTuple):
+    """An operation whose result jumps, as the comparison in ReLU's or pooling's gradient does."""
+
+    cell: str
+    backward: bool
+    primitive: str
+    occurrence: int = 0
+
+
+def install_tap(cell: Cell, name: str, role: Role = "cell") -> None:
+    """From now on the cell reports to the Taps that are watching, and is unchanged otherwise."""
+    construct = cell.construct
+
+    @wraps(construct)
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        taps = scope.tapes[0] if scope.tapes else None
+        if not isinstance(taps, Taps):
+            return construct(*args, **kwargs)
+        call = {"cell": taps.cell, "objective": taps.objective, "optimizer": taps.optimizer}[role]
+        return call(name, construct, args, kwargs)
+
+    cell.construct = tapped
+
+
+class Taps(Tape):
+    """Watches one pass. As the outermost tape, it is told of every operation."""
+
+    def __init__(self, weights: Mapping[Parameter, Site], training: bool) -> None:
+        """`weights` has the site of each of the optimizer's parameters, in its order."""
+        super().__init__(())
+        self._weights, self._training = weights, training
+        self._enclosing: list[str] = []
+        self._seen: Counter[Site | Decision] = Counter()
+        self._precisions: dict[Tensor, DType | None] = {}
+
+    def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> Array | None:
+        """Look at a tensor. The pass goes on with the values returned, if there are any."""
+        return None
+
+    def decide(self, decision: Decision, operands: Sequence[Tensor]) -> Sequence[Array] | None:
+        """Look at a decision. It is taken again from the operands returned, if there are any."""
+        return None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with scope.changed(tapes=(self,)):
+            yield
+
+    def record(
+        self,
+        primitive: Primitive,
+        inputs: tuple[Tensor, ...],
+        params: dict[str, Any],
+        result: Tensor,
+    ) -> None:
+        if result.dtype in FLOATS:
+            precision = narrowest(result.dtype, *map(self._precision, inputs))
+            if precision != result.dtype:
+                self._precisions[result] = precision
+        jumps = result.dtype not in FLOATS or primitive in STEPPED
+        if jumps and inputs and inputs[0].dtype in FLOATS:
+            kind = Decision(scope.origin.cell, scope.origin.backward, primitive.name)
+            operands = self.decide(kind._replace(occurrence=self._count(kind)), inputs)
+            if operands is not None:  # nobody has seen the result yet
+                retaken = evaluate(primitive, operands, params, result.spec)
+                vars(result).update(vars(Tensor.wrap(laid_out_like(result, retaken))))
+
+    def cell(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        caller = self._enclosing[-1] if self._enclosing else name
+        args, kwargs = self._tap_all((args, kwargs), "input", name, maker=caller, user=name)
+        self._enclosing.append(name)
+        result = as_results(construct(*args, **kwargs))
+        self._enclosing.pop()
+        return self._tap_all(result, "output", name, maker=name, user=caller)
+
+    def objective(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if len(scope.tapes) > 1:
+            self._tap_weight_gradients(scope.tapes[-1])
+        return self._tap(construct(*args, **kwargs), Site(self._phase("forward"), name, LOSS))
+
+    def optimizer(self, _: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = [
+            self._tap(gradient, Site("update", site.cell, f"final gradient of {site.tensor}"))
+            for gradient, site in zip(args[0], self._weights.values(), strict=True)
+        ]
+        return construct(given)
+
+    def gradient_at(self, site: Site, gradient: Tensor, maker: str) -> Tensor:
+        """The gradient runs the other way: from the tensor's user to the cell that made it."""
+        name = f"gradient of {site.tensor}"
+        scaled = len(scope.tapes) == 1
+        at = Site(self._phase("gradient"), maker, name, site.holder, site, scaled)
+        return self._tap(gradient, at, user=site.cell)
+
+    def _tap_weight_gradients(self, tape: Tape) -> None:
+        """Before clipping, which would spread one wrong gradient over all."""
+        sites = {weight.value(): site for weight, site in self._weights.items()}
+        differentiate = tape.gradients
+
+        def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
+            pairs = list(zip(tape.sources, differentiate(outputs, seeds), strict=True))
+            return [self._tap(gradient, sites[source]) for source, gradient in pairs]
+
+        vars(tape)["gradients"] = gradients
+
+    def _tap_all(self, tree: Any, noun: str, holder: str, maker: str, user: str) -> Any:
+        # A tensor that is passed twice stays one tensor, as attention can tell the difference.
+        tensors = list(dict.fromkeys(each for each in tensors_in(tree) if type(each) is Tensor))
+        tapped = {}
+        for position, tensor in enumerate(tensors):
+            name = noun if len(tensors) == 1 else f"{noun} {position}"
+            tapped[tensor] = self._tap(
+                tensor, Site(self._phase("forward"), maker, name, holder), user
+            )
+        return map_tensors(lambda each: tapped.get(each, each), tree)
+
+    def _tap(self, tensor: Tensor, site: Site, user: str | None = None) -> Tensor:
+        site = site._replace(occurrence=self._count(site))
+        values = self.visit(site, tensor, self._precision(tensor))
+        own = tensor.array() if tensor.node is None else tensor.node
+        result = Tensor.wrap(own if values is None else values)
+        for tape in scope.tapes[1:]:
+            tape.record(_Tap(self, site, user), (tensor,), {}, result)
+        return result
+
+    def _phase(self, in_training: Phase) -> Phase:
+        return in_training if self._training else "eval"
+
+    def _precision(self, tensor: Tensor) -> DType | None:
+        return narrowest(self._precisions.get(tensor, tensor.dtype))
+
+    def _count(self, key: Site | Decision) -> int:
+        self._seen[key] += 1
+        return self._seen[key] - 1
+
+
+def laid_out_like(tensor: Tensor, values: Array) -> Array:
+    """The values in the tensor's dtype and layout, so that they need no kernels of their own."""
+    copy = np.empty_like(tensor.array())
+    with np.errstate(all="ignore"):
+        copy[...] = values
+    return copy
+
+
+class _Tap(Primitive):
+    has_kernels = False
+
+    def __init__(self, taps: Taps, site: Site, user: str | None) -> None:
+        super().__init__("tap")
+        self._taps, self._site, self._user = taps, site, user
+
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def gradient(self, _: int, grad: Tensor, *__: Tensor) -> Tensor:
+        return grad if self._user is None else self._taps.gradient_at(self._site, grad, self._user)

@@ -1,0 +1,103 @@
+"""A side's step with all that passes between its cells written down."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mstrain.core import Parameter, Tensor
+from mstrain.core.dtypes import Array, DType
+from mstrain.core.graph import Node
+from mstrain.parity.capture.hooks import Decision, Taps
+from mstrain.parity.checks.tensors import Reading, Readings, Site
+from mstrain.parity.checks.tolerances import narrowest
+from mstrain.parity.sides import Outcome, Side, Task
+from mstrain.runtime.graph_cache import GraphCache
+
+
+class Recording(NamedTuple):
+    readings: Readings
+    """In the order in which they were computed."""
+    decisions: dict[Decision, list[Array]]
+    outcome: Outcome
+
+    @property
+    def precision(self) -> DType | None:
+        return narrowest(*(reading.precision for reading in self.readings.values()))
+
+
+class Notes(Taps):
+    """Keeps the tensors of one pass, which are traced or have values."""
+
+    def __init__(
+        self,
+        weights: Mapping[Parameter, Site],
+        training: bool,
+        only: Collection[Site] | None = None,
+    ) -> None:
+        super().__init__(weights, training)
+        self._only = only
+        self._tensors: dict[Site, tuple[Tensor, DType | None]] = {}
+        self._operands: dict[Decision, Sequence[Tensor]] = {}
+        self.nodes: dict[Node, None] = {}
+        """Those that a program has to compute and return. The batch's come first."""
+
+    def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> None:
+        if self._only is None or site in self._only:
+            self._tensors[site] = self._kept(tensor), precision
+
+    def decide(self, decision: Decision, operands: Sequence[Tensor]) -> None:
+        if self._only is None:
+            self._operands[decision] = list(map(self._kept, operands))
+
+    def recording_of(self, outcome: Outcome, computed: Sequence[Tensor] = ()) -> Recording:
+        """`computed` has the values of `nodes`."""
+        arrays = dict(zip(self.nodes, (tensor.array() for tensor in computed), strict=True))
+
+        def values(tensor: Tensor) -> Array:
+            return tensor.array() if tensor.node is None else arrays[tensor.node]
+
+        return Recording(
+            {site: Reading(values(x), precision) for site, (x, precision) in self._tensors.items()},
+            {decision: list(map(values, xs)) for decision, xs in self._operands.items()},
+            outcome,
+        )
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        if tensor.node is not None:
+            self.nodes[tensor.node] = None
+        return tensor
+
+
+def record_eagerly(side: Side, task: Task) -> Recording:
+    notes = Notes(side.anatomy.weights, task.training)
+    return notes.recording_of(side.run_tapped(task, notes))
+
+
+class Recorder:
+    """Records in the side's own mode. A graph returns the tapped tensors as further outputs."""
+
+    def __init__(self, side: Side, only: Collection[Site] | None = None) -> None:
+        self._side, self._only = side, only
+        self._graphs = GraphCache()
+
+    def record(self, task: Task) -> Recording:
+        side, only = self._side, self._only
+        if side.config.mode != "graph":
+            return record_eagerly(side, task)
+        taken: list[tuple[Notes, Sequence[Tensor]]] = []
+
+        def traced(*batch: Tensor) -> tuple[Any, list[Tensor], Notes]:
+            notes = Notes(side.anatomy.weights, task.training, only)
+            notes.nodes.update((each.node, None) for each in batch if each.node is not None)
+            result = side.through(notes, task, *batch)
+            return result, list(map(Tensor.wrap, notes.nodes))[len(batch) :], notes
+
+        def compiled(*batch: Tensor) -> Any:
+            result, computed, notes = self._graphs.call(traced, batch, {}, tag=task.training)
+            taken.append((notes, [*batch, *computed]))
+            return result
+
+        outcome = side.perform(task, compiled)
+        notes, computed = taken.pop()
+        return notes.recording_of(outcome, computed)

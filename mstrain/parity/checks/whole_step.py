@@ -1,0 +1,144 @@
+"""The step exactly as a run compiles it, with no taps to change its fusion.
+
+Across a whole step, one ReLU that rounding flips can move a gradient by a percent. That is
+chance, while a fault is there every time. So a tensor that fails is tried again from slightly
+shaken weights, and fails for good only if it is always further off than that shaking moves it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from mstrain.core.dtypes import HALVES, Array, DType
+from mstrain.parity.capture.recording import Recorder, Recording
+from mstrain.parity.checks.tensors import Check, Judge, Readings, Site, distance
+from mstrain.parity.checks.tolerances import JITTER, shaken
+from mstrain.parity.sides import Outcome, Side, Task
+
+Run: TypeAlias = Callable[[Task], Outcome]
+
+NOISE_SAMPLES = 9
+FINE_JITTER = 2.0**-22
+"""Two float32 units in the last place: enough to make every rounding come out anew."""
+COARSE_JITTER = 2.0**-15
+"""As much as another algorithm may differ by: a Winograd convolution is held to 2e-5."""
+
+
+class Rival(NamedTuple):
+    """What the real step is held against."""
+
+    run: Run
+    jitter: float
+    retries: int
+
+
+def own_taps(recorder: Recorder, precision: DType) -> Rival:
+    """The side's tapped step, whose cells have been checked. Only the fusion differs."""
+    jitter = JITTER[precision] if precision in HALVES else FINE_JITTER
+    return Rival(lambda task: recorder.record(task).outcome, jitter, retries=32)
+
+
+def other_side(side: Side, precision: DType) -> Rival:
+    return Rival(side.run, JITTER[precision] if precision in HALVES else COARSE_JITTER, retries=8)
+
+
+def check_whole(
+    side: Side, real: Outcome, rival: Rival, theirs: Outcome, precision: DType, judge: Judge
+) -> list[Check]:
+    """The results and the new state of the side's real step, against the rival's."""
+    generator, task = np.random.default_rng(0), real.task
+    weights = side.anatomy.trained
+
+    def readings(outcome: Outcome) -> Readings:
+        # Halves tie in a pooling window where float32 has a winner. Unlike a flip, that is there
+        # every time, so against float32 only the checks of cells can judge the gradients.
+        found = outcome.readings(lambda _: precision).items()
+        return {site: each for site, each in found if not (judge.mixed and site.phase == "update")}
+
+    def shaken_task() -> Task:
+        moved = {site: _moved(task.state[site], rival.jitter, generator) for site in weights}
+        return task._replace(state=task.state | moved)
+
+    def compared(first: Outcome, second: Outcome) -> dict[Site, Check]:
+        ours, others = readings(first), readings(second)
+        checks = [judge.check(site, ours[site], others[site]) for site in ours if site in others]
+        for check in checks:
+            check.scope = "whole step"
+        both_skip = first.skipped and second.skipped
+        return {each.site: each for each in checks if not (both_skip and any(each.broken))}
+
+    checks = compared(real, theirs)
+    if doubtful := [site for site, check in checks.items() if not check.passed]:
+        base, moves = readings(real), []
+        for _ in range(NOISE_SAMPLES):
+            other = readings(side.run(shaken_task()))
+            moves.append(
+                {site: distance(base[site].values, other[site].values) for site in doubtful}
+            )
+        for site in doubtful:
+            checks[site].noise = median(move[site] for move in moves)
+    for _ in range(rival.retries):
+        if not (doubtful := [site for site, check in checks.items() if not check.passed]):
+            break
+        again = compared(side.run(retry := shaken_task()), rival.run(retry))
+        for site in doubtful:
+            if site not in again:
+                del checks[site]
+            elif again[site].difference < checks[site].difference:
+                again[site].noise = checks[site].noise
+                checks[site] = again[site]
+    return list(checks.values())
+
+
+def _moved(weight: Array, jitter: float, generator: np.random.Generator) -> Array:
+    """A bias that starts at zero has to move too, or a ReLU behind it stays on its kink."""
+    if weight.any():
+        return shaken(weight, jitter, generator)
+    return np.asarray(generator.uniform(-jitter, jitter, weight.shape), weight.dtype)
+
+
+def first_failure(side: Side, checks: list[Check]) -> Check | None:
+    """The failure nearest to its cause: forward in the cells' order, gradients against it."""
+    failed = [check for check in checks if not check.passed]
+    order = {name: position for position, name in enumerate(side.anatomy.cells)}
+    if early := [check for check in failed if check.site.phase != "update"]:
+        return min(early, key=lambda check: order.get(check.site.cell, len(order)))
+    return max(failed, key=lambda check: order.get(check.site.cell, -1), default=None)
+
+
+def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check]) -> Site:
+    """Where the real step leaves the tapped one, given their failed checks.
+
+    Tapping a tensor changes the kernel that computes it. With all taps the step is right and with
+    none it is wrong, so bisection finds a tap that makes the difference, and with it the kernel.
+    """
+    symptom = first_failure(side, checks)
+    assert symptom is not None
+    site = symptom.site
+    likely = "gradient" if site.phase == "update" else site.phase
+    candidates = sorted(recording.readings, key=lambda each: each.phase != likely)
+    if len({check.site.cell for check in checks if not check.passed}) > 1:
+        site = site._replace(phase=likely)
+
+    def values(outcome: Outcome) -> Array:
+        return outcome.readings(lambda _: None)[symptom.site].values
+
+    def gap(outcome: Outcome) -> float:
+        found = values(outcome)
+        return distance(found, values(recording.outcome)) if np.isfinite(found).all() else np.inf
+
+    def is_cured_by(count: int) -> bool:
+        tapped = Recorder(side, only=set(candidates[:count])).record(real.task)
+        return gap(tapped.outcome) < gap(real) / 2
+
+    needed = bisect_left(range(len(candidates) + 1), True, key=is_cured_by)
+    if not 1 < needed <= len(candidates):
+        return site
+    cure = candidates[needed - 1]
+    # A weight's gradient and its update often share a kernel, so that tap tells no phase.
+    return cure if cure.holder else site._replace(cell=cure.cell)

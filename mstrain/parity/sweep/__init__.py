@@ -1,0 +1,1 @@
+"""Running a matrix of comparisons, and reporting on it."""

@@ -1,0 +1,223 @@
+"""A sweep file, and the cases that it stands for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from math import inf, prod
+from os.path import expanduser
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import yaml
+
+from mstrain.config.keys import read_settings
+from mstrain.config.located import Entry
+from mstrain.config.packaged import packaged_configs
+from mstrain.config.parsing import parse_file
+from mstrain.config.settings import Count
+from mstrain.config.suggestions import advice
+from mstrain.config.value_types import Form
+from mstrain.errors import UsageError
+from mstrain.parity.checks.tolerances import Tolerances
+from mstrain.parity.kinds import kind_named
+from mstrain.parity.sweep.quoting import one_line, shell_word
+
+MOST_CASES = 10_000
+MOST_EXCLUSIONS = MOST_MATRIX_KEYS = 100
+_TOO_MANY = f"the sweep has more than {MOST_CASES:,} cases; take values out, or split it"
+_PLAIN_WORD = re.compile(r"(?!(?i:null|true|false)$)[A-Za-z/][\w./-]*")
+_FILE_KEYS = ("plugins", "init_from")
+
+
+class Case(NamedTuple):
+    kind: str
+    config: Path
+    overrides: tuple[str, ...] = ()
+    steps: int | None = None
+    optional: bool = False
+    tolerances: Tolerances = Tolerances()
+
+    @property
+    def config_name(self) -> str:
+        """The shortest path from the working directory, or a packaged config's file name."""
+        return self.config.name if _packaged_folder() in self.config.parents else _near(self.config)
+
+    @property
+    def label(self) -> str:
+        """The case among the others of its kind."""
+        return one_line(" ".join([self.config_name, *self.overrides]))
+
+    @property
+    def command(self) -> str:
+        path = _near(self.config)
+        path = f"./{path}" if path.startswith("-") else path
+        options = {"--steps": self.steps, "--rtol": self.tolerances.rtol}
+        options["--atol"] = self.tolerances.atol or None
+        flags = [str(word) for pair in options.items() if pair[1] is not None for word in pair]
+        words = ["mstrain", "compare", self.kind, path, *self.overrides, *flags]
+        return " ".join(map(shell_word, words))
+
+
+def default_sweep() -> Path:
+    return _packaged_folder() / "sweeps" / "default.yaml"
+
+
+def read_sweep(path: Path) -> list[Case]:
+    """Neighbours differ in their config, so they share no kernels when they run side by side."""
+    try:
+        entry = parse_file(Path(expanduser(path)))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if entry.get("network") or entry.get("extends"):
+        raise entry.location.error(
+            "this is a config, not a sweep; list it under a sweep's `configs`"
+        )
+    if entry.value is None:
+        raise entry.location.error("the sweep is empty; it needs `configs` and `compare`")
+    return list(read_settings(_Sweep, entry, "a sweep").cases())
+
+
+def _packaged_folder() -> Path:
+    return packaged_configs()["digits"].parent
+
+
+def _near(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path)
+
+
+def _listed(entry: Entry, expected: str) -> list[Entry]:
+    if not entry.items():
+        raise entry.location.error(f"`{entry.key}` is an empty list; give at least one {expected}")
+    return entry.items()
+
+
+def _read_kind(entry: Entry) -> str:
+    name = entry.word("a comparison")
+    try:
+        return kind_named(name).name
+    except UsageError as error:
+        raise entry.location.error(str(error)) from None
+
+
+def _read_configs(entry: Entry) -> tuple[Path, ...]:
+    if len(items := _listed(entry, "config")) > MOST_CASES:
+        raise entry.location.error(f"a sweep may have {MOST_CASES:,} cases; split the configs")
+    for item in items:
+        if not item.path().is_file():
+            raise item.location.error(
+                f"there is no config {item.path()}; a path is relative to the sweep's file"
+            )
+    return tuple(dict.fromkeys(item.path() for item in items))
+
+
+def _read_matrix(entry: Entry) -> dict[str, list[str]]:
+    if not isinstance(entry.value, dict):
+        raise entry.mismatch("a mapping from config keys to lists, such as `amp: [O0, O2]`")
+    if len(entry.value) > MOST_MATRIX_KEYS:
+        raise entry.location.error(f"`matrix` may have {MOST_MATRIX_KEYS} keys")
+    if prod(len(axis.items()) for axis in entry.value.values()) > MOST_CASES:
+        raise entry.location.error(_TOO_MANY)  # before the values are spelt, which takes long
+    matrix = {}
+    for axis in entry.value.values():
+        if axis.key.startswith("-") or "=" in axis.key:
+            raise axis.location.error(f"`{axis.key}` is not a config key; write `amp: [O0, O2]`")
+        if axis.value is None or isinstance(axis.value, dict):
+            raise axis.mismatch("a list of values", "; join nested keys with dots")
+        values = (_spelt(item, axis.key) for item in _listed(axis, "value"))
+        matrix[axis.key] = list(dict.fromkeys(values))
+    return matrix
+
+
+def _spelt(entry: Entry, key: str) -> str:
+    """The value as an override spells it. A path then has to hold from any folder."""
+    if isinstance(entry.value, dict):
+        pairs = (f"{_text(each.key)}: {_spelt(each, each.key)}" for each in entry.value.values())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(entry.value, list):
+        return "[" + ", ".join(_spelt(each, key) for each in entry.value) + "]"
+    if entry.value is None:
+        return "null"
+    name = key.lower().rpartition(".")[2]
+    if name == "path" or name.endswith("_path") or (name in _FILE_KEYS and entry.path().exists()):
+        return _text(str(entry.path()))
+    return _text(entry.value) if isinstance(entry.value, str) else entry.text
+
+
+def _text(text: str) -> str:
+    if _PLAIN_WORD.fullmatch(text):
+        return text
+    return yaml.safe_dump(text, default_style='"', width=inf, allow_unicode=True).strip()
+
+
+def _read_exclusions(entry: Entry) -> list[Entry]:
+    if len(entry.items()) > MOST_EXCLUSIONS:
+        raise entry.location.error(f"`exclude` may have {MOST_EXCLUSIONS} entries")
+    for item in entry.items():
+        if not isinstance(item.value, dict) or not item.value:
+            raise item.mismatch("a mapping such as {compare: amp-vs-fp32, amp: O0} in `exclude`")
+    return entry.items()
+
+
+def _form(read: Any, title: str) -> Form:
+    return Form(read, lambda: {"title": title})
+
+
+_CONFIGS = _form(_read_configs, "a list of config files")
+_KINDS = _form(
+    lambda entry: tuple(dict.fromkeys(map(_read_kind, _listed(entry, "comparison")))),
+    "a list of comparisons, such as [graph-vs-pynative]",
+)
+_OPTIONAL = _form(lambda entry: frozenset(map(_read_kind, entry.items())), "a list of comparisons")
+_MATRIX = _form(_read_matrix, "a mapping from config keys to lists")
+_EXCLUDE = _form(_read_exclusions, "a list of mappings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sweep:
+    entry: Entry = field(repr=False)
+
+    configs: Annotated[tuple[Path, ...], _CONFIGS]
+    compare: Annotated[tuple[str, ...], _KINDS]
+    optional: Annotated[frozenset[str], _OPTIONAL] = frozenset()
+    steps: Count | None = None
+    matrix: Annotated[dict[str, list[str]] | None, _MATRIX] = None
+    exclude: Annotated[list[Entry] | None, _EXCLUDE] = None
+
+    def cases(self) -> Iterator[Case]:
+        matrix = self.matrix or {}
+        if prod(map(len, (self.compare, self.configs, *matrix.values()))) > MOST_CASES:
+            raise self.entry.location_of("matrix").error(_TOO_MANY)
+        axes = {key.lower(): values for key, values in matrix.items()}
+        axes = {"compare": list(self.compare), **axes, "config": list(map(str, self.configs))}
+        exclusions = [_exclusion(item, axes) for item in self.exclude or ()]
+        for kind, *values, config in product(self.compare, *matrix.values(), axes["config"]):
+            chosen = dict(zip(axes, (kind, *values, config), strict=False))
+            if not any(all(chosen[key] in each[key] for key in each) for each in exclusions):
+                overrides = tuple(map("{}={}".format, matrix, values))
+                yield Case(kind, Path(config), overrides, self.steps, kind in self.optional)
+
+
+def _exclusion(entry: Entry, axes: dict[str, list[str]]) -> dict[str, set[str]]:
+    """The values that it names on each of its axes. Under a matrix key, a list is one value."""
+    assert isinstance(entry.value, dict)
+    named = {}
+    for key, item in entry.value.items():
+        if key not in axes:
+            raise item.location.error(f"the sweep does not vary `{item.key}`{advice(key, axes)}")
+        if key == "config":
+            values = [str(each.path()) for each in _listed(item, "config")]
+        elif key == "compare":
+            values = list(map(_read_kind, _listed(item, "comparison")))
+        else:
+            values = [_spelt(item, key)]
+        spellings = {each.lower(): each for each in axes[key]} | {each: each for each in axes[key]}
+        for value in values:
+            if value not in spellings and value.lower() not in spellings:
+                raise item.location.error(
+                    f"no case has `{item.key}` {value}{advice(value, axes[key])}"
+                )
+        named[key] = {spellings.get(value) or spellings[value.lower()] for value in values}
+    return named

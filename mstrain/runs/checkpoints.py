@@ -1,0 +1,103 @@
+"""Checkpoint files: arrays and a tally in safetensors, with a format version and a checksum."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mstrain.core.dtypes import Array
+from mstrain.errors import UsageError
+from mstrain.runs.folder import CHECKPOINTS, FORMAT, RunFolder, check_format
+from mstrain.runs.writer import RunWriter
+from mstrain.train.progress import Progress
+from mstrain.train.state import Arrays
+
+KEPT = 2
+"""The newest, and one to fall back on."""
+
+_HEADER, _BEST = "mstrain", "best/"
+_FILE_NAME = re.compile(r"step-(\d+)\.safetensors")
+
+
+class Checkpoint(NamedTuple):
+    tally: Progress
+    state: Arrays
+    best: Arrays
+    """The model after the best epoch so far, if one was evaluated."""
+
+
+class Damaged(Exception):
+    pass
+
+
+def checkpoint_paths(folder: RunFolder) -> list[Path]:
+    """Oldest first."""
+    names = (_FILE_NAME.fullmatch(path.name) for path in (folder.path / CHECKPOINTS).glob("*"))
+    steps = sorted((int(found[1]), found[0]) for found in names if found)
+    return [folder.path / CHECKPOINTS / name for _, name in steps]
+
+
+def write_checkpoint(folder: RunWriter, checkpoint: Checkpoint) -> None:
+    """Older ones go only once this one is safely on the disk."""
+    arrays = checkpoint.state | {_BEST + name: each for name, each in checkpoint.best.items()}
+    header: dict[str, Any] = {"format": FORMAT, "tally": asdict(checkpoint.tally)}
+    header["checksum"] = _checksum(header, arrays)
+    name = f"{CHECKPOINTS}/step-{checkpoint.tally.step:09d}.safetensors"
+    folder.write_arrays(name, arrays, {_HEADER: json.dumps(header)})
+    for path in checkpoint_paths(folder)[:-KEPT]:
+        path.unlink()
+
+
+def newest_checkpoint(folder: RunWriter, note: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole one. Those after it get `.damaged` added to their names."""
+    damaged: dict[Path, Damaged] = {}
+    for path in reversed(checkpoint_paths(folder)):
+        try:
+            checkpoint = read_checkpoint(path)
+        except Damaged as cause:
+            damaged[path] = cause
+            continue
+        for each, why in damaged.items():
+            note(f"{each} is damaged ({why}); falling back to {path.name}")
+            each.replace(each.with_name(f"{each.name}.damaged"))
+        return checkpoint
+    if damaged:
+        causes = "; ".join(f"{path.name} is damaged ({why})" for path, why in damaged.items())
+        raise UsageError(
+            f"cannot resume {folder.path}: {causes}. Restore a checkpoint from a backup,"
+            " or start again in another folder"
+        )
+    return None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="np") as file:
+            names, header = file.keys(), json.loads(file.metadata()[_HEADER])
+            arrays = {name: np.asarray(file.get_tensor(name)) for name in names}
+        whole = header.pop("checksum") == _checksum(header, arrays)
+    except (SafetensorError, AttributeError, LookupError, TypeError, ValueError):
+        raise Damaged("it is cut short, or not a checkpoint") from None
+    if not whole:
+        raise Damaged("its checksum does not match")
+    check_format(header.get("format"), path)
+    best = {name.removeprefix(_BEST): arrays.pop(name) for name in names if name.startswith(_BEST)}
+    return Checkpoint(Progress(**header["tally"]), arrays, best)
+
+
+def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+    """Every later format has to keep this, as the version is read only once it matches."""
+    checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)
+        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
+    return checksum

@@ -1,0 +1,106 @@
+"""The files that a run leaves behind, and how to read them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from mstrain.config.located import Entry
+from mstrain.config.parsing import parse_file
+from mstrain.errors import UsageError
+from mstrain.runs import schema
+from mstrain.runs.data_info import DataInfo
+
+FORMAT = 1
+"""Goes up when a reader must treat a folder differently. Every release reads all earlier ones."""
+
+MANIFEST, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
+MODEL, SUMMARY, CHECKPOINTS = "model.safetensors", "summary.json", "checkpoints"
+BEST, CONFUSION = f"{CHECKPOINTS}/best.safetensors", "confusion.json"
+CONTENTS = MANIFEST, CONFIG, METRICS, MODEL, CONFUSION, SUMMARY, CHECKPOINTS
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def manifest(self) -> dict[str, Any]:
+        """`run.json`, once it is known to be in a format that this release reads."""
+        if not (self.path / MANIFEST).is_file():
+            raise UsageError(f"{self.path} is not a run's folder: it has no {MANIFEST}")
+        manifest = self.read_json(MANIFEST)
+        check_format(manifest.get("format"), self.path / MANIFEST)
+        return self._checked(MANIFEST, manifest, schema.form_of_manifest(manifest))
+
+    def description(self) -> DataInfo:
+        """What the network knew of its data. With the config, it builds the network again."""
+        manifest = self.manifest()
+        try:
+            return DataInfo.read(manifest["data"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._damaged(MANIFEST, f"its `data` cannot be read ({error})") from None
+
+    def config(self) -> Entry:
+        """`config.yaml` as text and numbers. Reading it runs nothing."""
+        try:
+            entry = parse_file(self.path / CONFIG)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path / CONFIG}: {error.strerror}") from None
+        if not isinstance(entry.value, dict):
+            raise entry.mismatch("a run's config")
+        return entry
+
+    def summary(self) -> dict[str, Any] | None:
+        """`summary.json`, which a run has once it is finished."""
+        if not (self.path / SUMMARY).is_file():
+            return None
+        return self._checked(SUMMARY, self.read_json(SUMMARY), schema.Summary)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """The rows of `metrics.jsonl`, but for a last one that is still being written."""
+        with (self.path / METRICS).open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield json.loads(line)
+                except (RecursionError, ValueError):
+                    if line.endswith(b"\n") and line.strip():
+                        raise self._damaged(METRICS, f"line {number} is not JSON") from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+        except (RecursionError, ValueError) as error:
+            raise self._damaged(name, str(error)) from None
+        if not isinstance(content, dict):
+            raise self._damaged(name, "it holds no JSON object")
+        return content
+
+    def _checked(self, name: str, content: dict[str, Any], form: type[BaseModel]) -> dict[str, Any]:
+        try:
+            form.model_validate(content)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise self._damaged(name, f"its `{key}` is missing, or of the wrong kind") from None
+        return content
+
+    def _damaged(self, name: str, cause: str) -> UsageError:
+        return UsageError(f"{self.path / name} is damaged: {cause}")
+
+
+def data_path(config: Entry, key: str) -> Path | None:
+    """The `path` or `eval_path` of a run's config."""
+    entry = (config.get("data") or config).get(key)
+    return None if entry is None else entry.path()
+
+
+def check_format(version: object, path: Path) -> None:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} was not written by mstrain: it names no format")
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade mstrain"
+        )

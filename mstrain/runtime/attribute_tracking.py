@@ -1,0 +1,74 @@
+"""Objects that tell the running trace which of their attributes it reads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from mstrain.core.scope import edits, user_line
+from mstrain.errors import TraceError
+from mstrain.runtime.guards import same
+
+if TYPE_CHECKING:
+    from mstrain.runtime.guard_builder import GuardBuilder
+
+ABSENT = object()
+"""Stands for the value of a name that has none."""
+
+
+class Observation(threading.local):
+    survey: GuardBuilder | None = None
+
+
+observation = Observation()
+
+
+class Observed:
+    """A graph depends on exactly the attributes it read, so others may change at no cost."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        instance = super().__new__(cls)
+        if observation.survey is not None:
+            observation.survey.temporaries[id(instance)] = instance
+        return instance
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattribute__(self, name):
+            if observation.survey is None:
+                return object.__getattribute__(self, name)
+            try:
+                return object.__getattribute__(self, name)
+            finally:
+                observation.survey.note_read(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._announce(name, value)
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._announce(name, ABSENT)
+        object.__delattr__(self, name)
+
+    def _announce(self, name: str, value: Any) -> None:
+        survey = observation.survey
+        if survey is None:
+            edits.count += 1
+        elif id(self) not in survey.temporaries and not same(getattr(self, name, ABSENT), value):
+            raise TraceError(
+                f"{user_line()}: this sets {type(self).__name__}.{name} while a graph is being"
+                " built, which the graph would not repeat. Keep state in a Parameter and change"
+                " it with set_data, set the attribute outside construct, or use pynative mode"
+            )
+
+
+def require(check: Callable[[int], None]) -> None:
+    """Run `check`, which raises if the work cannot go on: now, or before each run of the graph.
+
+    Its argument is the number of times that the coming work asks for it.
+    """
+    if observation.survey is None:
+        check(1)
+    else:
+        observation.survey.guards.preconditions[check] += 1

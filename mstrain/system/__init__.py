@@ -1,0 +1,1 @@
+"""Everything that asks the operating system: files, caches, resources and processes."""

@@ -1,0 +1,1 @@
+"""From a config to a network, an optimizer and a training step."""

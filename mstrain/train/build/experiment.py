@@ -1,0 +1,257 @@
+"""A config made real: its data, network and training step, ready to be stepped by anyone."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from mstrain import amp, nn
+from mstrain.config import Config
+from mstrain.config.optimization import DynamicScale
+from mstrain.config.settings import Train
+from mstrain.core import float16, set_seed
+from mstrain.core import random as draws
+from mstrain.core.dtypes import FLOATS, Array
+from mstrain.core.shapes import Spec
+from mstrain.data import Augmentation, Dataset, fit_augmentations
+from mstrain.data.batches import Batch, Part, batch_specs, training_batches
+from mstrain.errors import UsageError
+from mstrain.interchange import load_weights
+from mstrain.runs.data_info import DataInfo
+from mstrain.runtime import context, parallel
+from mstrain.train.build.freeze import freeze
+from mstrain.train.build.objective import Objective, build_objective, wants_classes
+from mstrain.train.build.optimizer import (
+    build_optimizer,
+    build_rate,
+    build_step,
+    rates_after,
+    resolve_optimizer,
+)
+from mstrain.train.build.shape_inference import probe
+from mstrain.train.ema import MovingAverage
+from mstrain.train.evaluation import metric_names
+from mstrain.train.local_batches import as_parts
+from mstrain.train.parallel import alone
+
+MODES = {"graph": context.GRAPH_MODE, "pynative": context.PYNATIVE_MODE}
+MOST_LOGGED_STEPS = 10_000
+"""How many steps get a row in `metrics.jsonl`, unless `train.log_every` says."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    """With the defaults that depend on the data and the network filled in."""
+    dataset: Dataset
+    augmentations: tuple[Augmentation, ...]
+    batch: tuple[Spec, ...]
+    """A full training batch, after augmentation."""
+    outputs: tuple[Spec, ...]
+    """What the network gives for such a batch."""
+    activation_bytes: int
+    """What the forward pass computes for it, before any fusion."""
+    objective: Objective
+    step: nn.TrainOneStepCell
+    """Takes a batch. Returns its loss or, with a loss scale, (loss, overflow, the next scale)."""
+    average: MovingAverage | None
+    skips_overflows: bool
+    steps: int
+    steps_per_epoch: int
+    log_every: int
+    rates_after: Callable[[Array], Array]
+    notes: tuple[str, ...]
+    """Sentences for the user, on what was filled in, left out or reset."""
+
+    @property
+    def network(self) -> nn.Cell:
+        return self.objective.predictor.network
+
+    def batches(self, epoch: int, start: int = 0, part: Part = range) -> Iterator[Batch]:
+        """The training batches of an epoch, counted from 1, less the first `start`."""
+        size, seed = self.config.data.batch_size, self.config.seed
+        return training_batches(self.dataset, self.augmentations, size, seed, epoch, start, part)
+
+    def own_batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """As `batches`, but where graphs are divided, only this rank's rows are loaded."""
+        samples, size = len(self.dataset.train), self.config.data.batch_size
+        return as_parts(self.batches(epoch, start, parallel.own_rows), samples - start * size, size)
+
+
+@contextmanager
+def assembled(config: Config) -> Iterator[Experiment]:
+    """The experiment, in its own mode, device and seed for as long as the block lasts."""
+    with configured(config):
+        yield assemble(config, load_data(config))
+
+
+@contextmanager
+def configured(config: Config) -> Iterator[None]:
+    """The config's mode, device and seed for as long as the block lasts. Graphs stay whole."""
+    with alone(), _context_of(config), _seeded(config.seed):
+        yield
+
+
+def load_data(config: Config) -> Dataset:
+    """The source's data, with what the augmentations learn from it."""
+    source = config.data.build()
+    with config.data.blamed(key="path"):
+        dataset = source.load_for(config.seed, wants_classes(config.loss))
+        if not isinstance(dataset, Dataset):
+            raise UsageError(f"load must return a Dataset, not {type(dataset).__name__}")
+    for spec in config.data.augment or ():
+        augmentation = spec.build()
+        with spec.blamed():
+            dataset = fit_augmentations(dataset, [augmentation])
+    return dataset
+
+
+def assemble(
+    config: Config, dataset: Dataset, first_length: int | None = None, initialize: bool = True
+) -> Experiment:
+    """Build the experiment in the present context, drawing weights from the present seed.
+
+    A run that is resumed takes its defaults from the steps that it had at first, `first_length`,
+    and does not `initialize` from `train.init_from` if a checkpoint has its weights.
+    """
+    augmentations = tuple(spec.build() for spec in config.data.augment or ())
+    batch = batch_specs(dataset, augmentations, config.data.batch_size)
+    steps_per_epoch = ceil(len(dataset.train) / config.data.batch_size)
+    steps = run_length(config.train, steps_per_epoch)
+    log_every = config.train.log_every or ceil((first_length or steps) / MOST_LOGGED_STEPS)
+
+    objective, outputs, network = build_objective(config, DataInfo.read(dataset.fitted), batch)
+    _check_train(config, dataset, objective, outputs[0])
+    notes = _initialize(objective, config.train) if initialize else []
+    average = _freeze_and_average(objective, config)
+    with config.network.blamed("the network"):
+        forward = probe(objective, batch)
+    in_float16 = float16 in forward.dtypes or amp.uses_float16(objective)
+
+    spec = resolve_optimizer(config.optimizer, steps, first_length or steps, in_float16)
+    rate, scale = build_rate(spec.learning_rate, steps_per_epoch), spec.loss_scale or 1.0
+    optimizer = build_optimizer(spec, objective.trainable_params(), rate, steps_per_epoch)
+    step = build_step(objective, optimizer, scale, in_float16, config.train, average)
+    train = replace(config.train, log_every=log_every)
+    return Experiment(
+        config=replace(config, network=network, optimizer=spec, train=train),
+        dataset=dataset,
+        augmentations=augmentations,
+        batch=batch,
+        outputs=outputs,
+        activation_bytes=forward.bytes,
+        objective=objective,
+        step=step.set_train(),
+        average=average,
+        skips_overflows=in_float16 or isinstance(scale, DynamicScale),
+        steps=steps,
+        steps_per_epoch=steps_per_epoch,
+        log_every=log_every,
+        rates_after=partial(rates_after, rate),
+        notes=(*dataset.notes, *notes, *_unused_strategies(config)),
+    )
+
+
+def run_length(train: Train, steps_per_epoch: int) -> int:
+    return train.steps or (train.epochs or 1) * steps_per_epoch
+
+
+def evaluation_batch_size(config: Config) -> int:
+    """As many samples as the training holds in memory at once."""
+    return ceil(config.data.batch_size / config.train.micro_batches)
+
+
+def _check_train(config: Config, dataset: Dataset, objective: Objective, output: Spec) -> None:
+    train = config.train
+    if train.micro_batches > config.data.batch_size:
+        raise train.entry.location_of("micro_batches").error(
+            f"a batch of {config.data.batch_size} cannot be cut into {train.micro_batches}"
+            " micro-batches; `data.batch_size` counts all of them together"
+        )
+    if train.early_stop is None:
+        return
+    location = train.entry.location_of("early_stop")
+    if dataset.eval is None:
+        raise location.error("`early_stop` needs evaluation data, and this source has none")
+    rows = min(config.data.batch_size, len(dataset.train))
+    names = metric_names(objective.criterion, output, dataset.eval.specs(rows)[-1])
+    if train.early_stop.metric not in names:
+        raise location.error(
+            f"this run measures no `{train.early_stop.metric}`; set `metric` to"
+            f" {' or '.join(names)}"
+        )
+
+
+def _unused_strategies(config: Config) -> list[str]:
+    is_followed = config.parallel is not None and config.parallel.mode == "semi_auto_parallel"
+    if is_followed or not config.sharded_cells():
+        return []
+    return ["`shard` has no effect unless `parallel.mode` is semi_auto_parallel"]
+
+
+def _initialize(objective: Objective, train: Train) -> list[str]:
+    if train.init_from is None:
+        return []
+    try:
+        return load_weights(objective.predictor.network, train.init_from)
+    except UsageError as error:
+        raise train.entry.location_of("init_from").error(str(error)) from None
+
+
+def _freeze_and_average(objective: Objective, config: Config) -> MovingAverage | None:
+    if not objective.trainable_params():
+        raise config.network.entry.location.error(
+            "the network has no parameters to train; add a Dense"
+        )
+    location = config.train.entry.location_of("freeze")
+    frozen = freeze(objective, config.train.freeze or (), location)
+    if not objective.trainable_params():
+        raise location.error("`freeze` leaves no parameter to train; take out a pattern")
+    if config.train.ema is None:
+        return None
+    floats = [each for each in objective.get_parameters() if each.dtype in FLOATS]
+    # The average of a mask that holds infinities would be NaN.
+    moving = [each for each in floats if each not in frozen and np.isfinite(each.asnumpy()).all()]
+    return MovingAverage(moving, config.train.ema)
+
+
+@contextmanager
+def _context_of(config: Config) -> Iterator[None]:
+    settings: dict[str, Any] = {
+        "mode": MODES[config.mode],
+        "device_target": config.device,
+        "tf32": config.tf32,
+        "deterministic": config.deterministic,
+    }
+    before = {name: context.get_context(name) for name in settings}
+    try:
+        context.set_context(**settings)
+    except UsageError as error:
+        raise config.entry.location_of("device").error(str(error)) from None
+    try:
+        yield
+    finally:
+        context.set_context(**before)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Plugins may draw weights from NumPy's or Python's generator, so those are seeded too."""
+    weights = draws.weight_generator().bit_generator.state
+    with ExitStack() as restore:
+        restore.callback(lambda: setattr(draws.weight_generator().bit_generator, "state", weights))
+        for variable in draws.key, draws.counter:
+            restore.callback(variable.set_data, variable.asnumpy())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(random.setstate, random.getstate())
+        set_seed(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield

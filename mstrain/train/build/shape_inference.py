@@ -1,0 +1,53 @@
+"""Learning the shapes and dtypes that a cell gives, without changing anything."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mstrain.compiler.graph.materialize import VIEWS
+from mstrain.core import Tensor
+from mstrain.core.dtypes import DType
+from mstrain.core.parameter import journaled
+from mstrain.core.shapes import Spec
+from mstrain.core.tracing import trace_graph
+from mstrain.errors import TraceError
+from mstrain.nn import Cell
+from mstrain.runtime import context
+from mstrain.train.build.sequential import as_tensors
+
+
+class Probe(NamedTuple):
+    outputs: tuple[Spec, ...]
+    dtypes: frozenset[DType]
+    """Those in which it is known to compute."""
+    bytes: int = 0
+    """Of all the values that it is known to compute, as if each were stored."""
+
+
+def probe(cell: Cell, inputs: Sequence[Spec]) -> Probe:
+    """What the cell does in training. It is left in train mode."""
+    cell.set_train()
+    try:
+        graph = trace_graph(lambda *tensors: as_tensors(cell(*tensors)), *inputs)
+    except TraceError:
+        if context.get_context("mode") == context.GRAPH_MODE:
+            raise
+        return _probe_on_zeros(cell, inputs)
+    outputs = tuple(Spec(node.shape, node.dtype) for node in graph.outputs)
+    computed = [node for node in graph.nodes if node.primitive]
+    size = sum(node.size * node.dtype.itemsize for node in computed if node.primitive not in VIEWS)
+    return Probe(outputs, frozenset(node.dtype for node in computed), size)
+
+
+def _probe_on_zeros(cell: Cell, inputs: Sequence[Spec]) -> Probe:
+    """In pynative mode a cell may look at its values, and then it has to be run."""
+    with journaled() as before:
+        outputs = as_tensors(cell(*(Tensor.wrap(np.zeros(*spec)) for spec in inputs)))
+    for variable, value in before.items():
+        variable.set_data(value)
+    return Probe(tuple(each.spec for each in outputs), frozenset(each.dtype for each in outputs))
+
+
+def shapes_in_words(specs: Sequence[Spec]) -> str:
+    return " and ".join(str(spec.shape) for spec in specs)

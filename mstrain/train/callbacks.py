@@ -1,0 +1,53 @@
+"""How a run tells its caller what it is doing."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mstrain.train.build.experiment import Experiment
+
+
+class Status(NamedTuple):
+    step: int
+    epoch: int
+    loss: float
+    learning_rate: float
+    samples: int
+    seconds: float
+    """Spent on steps so far."""
+
+
+class Callback:
+    """Is told how a run goes. This one logs the notes, and shows nothing else."""
+
+    def started(self, experiment: Experiment) -> None:
+        """Before the step is compiled."""
+
+    def noted(self, note: str) -> None:
+        """With a sentence that the user should read."""
+        logging.getLogger("mstrain").warning(note)
+
+    def progressed(self, status: Status) -> None:
+        """After the first step, and then up to ten times a second."""
+
+    def finished_epoch(self, record: dict[str, Any]) -> None:
+        """With the epoch's row of `metrics.jsonl`."""
+
+
+class Relay(Callback):
+    """Passes each call on by its name, for a callback in another process."""
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        self._tell = tell
+
+    def started(self, experiment: Experiment) -> None:
+        self._tell("started")  # that process has built the experiment too
+
+    def noted(self, note: str) -> None:
+        self._tell("noted", note)
+
+    def progressed(self, status: Status) -> None:
+        self._tell("progressed", status)
+
+    def finished_epoch(self, record: dict[str, Any]) -> None:
+        self._tell("finished_epoch", record)

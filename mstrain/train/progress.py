@@ -1,0 +1,112 @@
+"""How far a run has come, and what its losses and evaluations mean for going on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf, isfinite, isnan
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mstrain.config.settings import EarlyStop
+from mstrain.errors import RunError
+from mstrain.train.steps import StepResults
+
+Record: TypeAlias = dict[str, Any]
+"""An epoch's row of `metrics.jsonl`."""
+
+MOST_OVERFLOWS_IN_A_ROW = 100
+RISING_METRICS = ("accuracy", "r2")
+
+
+class Diverged(RunError):
+    """The numbers are beyond repair."""
+
+    @staticmethod
+    def shown_by(symptom: str) -> Diverged:
+        return Diverged(
+            f"training diverged: {symptom}. Lower the learning rate, or set `train.clip_norm`"
+        )
+
+
+@dataclass
+class Progress:
+    """Checkpoints store these fields by name, so one that is added needs a default."""
+
+    step: int = 0
+    epoch: int = 1
+    """The first one that has no row in the metrics yet."""
+    samples: int = 0
+    skipped_steps: int = 0
+    overflows_in_a_row: int = 0
+    loss_sum: float = 0.0
+    """Over those samples of this epoch whose batches had a finite loss."""
+    loss_samples: int = 0
+    seconds: float = 0.0
+    stepping_seconds: float = 0.0
+    metrics_rows: int = 0
+    last: Record | None = None
+    best: Record | None = None
+    epochs_without_gain: int = 0
+
+    def count(self, results: StepResults, may_skip: bool) -> None:
+        """Add the steps. At one that ends the run, raise with `step` at that one."""
+        finite = np.isfinite(results.losses)
+        if finite.all() and not results.overflows.any():
+            self.step += len(finite)
+            self.overflows_in_a_row = 0
+        else:
+            for position in range(len(finite)):
+                self._count_step(results, position, may_skip)
+        rows = results.rows[finite]
+        # One after another, so that the sum does not depend on how the steps were grouped.
+        terms = np.concatenate([[self.loss_sum], results.losses[finite] * rows])
+        self.loss_sum = float(np.add.accumulate(terms)[-1])
+        self.loss_samples += int(rows.sum())
+        self.samples += int(results.rows.sum())
+
+    def _count_step(self, results: StepResults, position: int, may_skip: bool) -> None:
+        self.step += 1
+        loss, overflow = results.losses[position], results.overflows[position]
+        if isfinite(loss) and not overflow:
+            self.overflows_in_a_row = 0
+            return
+        if not (overflow and may_skip):
+            symptom = f"the loss is {'NaN' if isnan(loss) else 'infinite'}"
+            symptom = "the gradients are not finite" if isfinite(loss) else symptom
+            raise Diverged.shown_by(f"{symptom} at step {self.step}")
+        self.skipped_steps += 1
+        self.overflows_in_a_row += 1
+        if self.overflows_in_a_row == MOST_OVERFLOWS_IN_A_ROW:
+            assert results.scales is not None
+            raise Diverged(
+                f"the gradients overflowed in {MOST_OVERFLOWS_IN_A_ROW} steps in a row, up to step"
+                f" {self.step}, with the loss scale at {results.scales[position]:g}. Lower the"
+                " learning rate or a fixed `loss_scale`, give the cells with large values"
+                " `to_float: float32`, or set `amp.dtype=bfloat16`"
+            )
+
+    def open_record(self) -> Record:
+        """The present epoch's row, without its evaluation."""
+        loss = self.loss_sum / self.loss_samples if self.loss_samples else None
+        return {"step": self.step, "epoch": self.epoch, "seconds": 0.0, "train": {"loss": loss}}
+
+    def gain(self, record: Record, metric: str) -> float:
+        """By how much the epoch's evaluation beats the best one so far."""
+        if self.best is None:
+            return inf
+        new, old = record["eval"][metric], self.best["eval"][metric]
+        if new is None or old is None:
+            return -inf if new is None else inf
+        return float(new - old if metric in RISING_METRICS else old - new)
+
+    def close_epoch(self, record: Record, rule: EarlyStop) -> None:
+        if "eval" in record:
+            gain = self.gain(record, rule.metric)
+            self.epochs_without_gain = 0 if gain > rule.min_delta else self.epochs_without_gain + 1
+            self.best = record if gain > 0 else self.best
+        self.last, self.epoch = record, self.epoch + 1
+        self.loss_sum, self.loss_samples = 0.0, 0
+
+    def out_of_patience(self, rule: EarlyStop | None) -> bool:
+        return rule is not None and self.epochs_without_gain >= rule.patience
