@@ -10,6 +10,7 @@ from mstrain.models.mobilenet import MobileNetV2
 from mstrain.models.perceptron import MLP
 from mstrain.models.resnet import ResNet18, ResNet20, ResNet50
 from mstrain.models.transformer import GPT
+from mstrain.models.unet import UNet
 
 gpt = GPT
 lenet5 = LeNet5
@@ -18,5 +19,6 @@ mobilenet_v2 = MobileNetV2
 resnet18 = ResNet18
 resnet20 = ResNet20
 resnet50 = ResNet50
+unet = UNet
 
-__all__ = ["gpt", "lenet5", "mlp", "mobilenet_v2", "resnet18", "resnet20", "resnet50"]
+__all__ = ["gpt", "lenet5", "mlp", "mobilenet_v2", "resnet18", "resnet20", "resnet50", "unet"]

@@ -13,6 +13,7 @@ from mstrain.ops.normalization import *
 from mstrain.ops.operators import *
 from mstrain.ops.pooling import *
 from mstrain.ops.reductions import *
+from mstrain.ops.resizing import *
 from mstrain.ops.sampling import *
 from mstrain.ops.special import *
 from mstrain.ops.updates import *

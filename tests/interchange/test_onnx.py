@@ -130,7 +130,7 @@ def test_models(name):
             randomize(cell, float32)
     operators = {node.op_type for node in assert_agrees(net, *batches, tolerance=1e-5).graph.node}
     assert "Einsum" not in operators
-    assert ("MaxPool" in operators) == (name in ("lenet5", "resnet18", "resnet50"))
+    assert ("MaxPool" in operators) == (name in ("lenet5", "resnet18", "resnet50", "unet"))
 
 
 def test_the_gradient_of_a_convolutional_network():

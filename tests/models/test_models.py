@@ -31,6 +31,7 @@ def test_the_registry_and_the_package_name_the_same_models():
 @pytest.mark.parametrize("name", models.__all__)
 def test_every_model_fits_its_input_and_uses_all_its_parameters(name):
     spec, shape = (IDS, (2, 6, 7)) if name == "gpt" else (IMAGES, (2, 7))
+    shape = (2, 7, 32, 32) if name == "unet" else shape
     net = build(getattr(models, name), spec, num_classes=7).set_train()
     graph = trace_graph(net, spec)
     assert graph.outputs[0].shape == shape
@@ -55,6 +56,13 @@ def test_parameter_counts_are_the_known_ones(model, published):
 def test_lenet_takes_any_image_size(side):
     spec = Spec((2, 3, side, side + 1), float32)
     assert trace_graph(build(models.lenet5, spec), spec).outputs[0].shape == (2, 10)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 8), (33, 17)])
+def test_unet_gives_logits_for_every_pixel_of_any_image(size):
+    spec = Spec((2, 1, *size), float32)
+    net = build(models.unet, spec, num_classes=3, width=4)
+    assert trace_graph(net, spec).outputs[0].shape == (2, 3, *size)
 
 
 @pytest.mark.parametrize("model", [models.resnet18, models.mobilenet_v2])
@@ -121,8 +129,9 @@ def test_gpt_follows_its_formula(mode):
         (models.mlp, {"hidden": (16,)}, normal(4, 2, 3), np.arange(4)),
         (models.lenet5, {}, normal(4, 1, 8, 8), np.arange(4)),
         (models.gpt, {"embed_dim": 16, "depth": 1}, np.array([[0, 1, 2]]), np.array([[1, 2, 3]])),
+        (models.unet, {"width": 8, "depth": 1}, normal(1, 1, 3, 4), np.tri(3, 4, dtype=int)[None]),
     ],
-    ids=["mlp", "lenet5", "gpt"],
+    ids=["mlp", "lenet5", "gpt", "unet"],
 )
 def test_a_small_model_learns_a_batch_by_heart(model, arguments, x, y, mode):
     x, y = Tensor(x, float32 if x.dtype == float64 else None), Tensor(y)

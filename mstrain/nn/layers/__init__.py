@@ -12,3 +12,4 @@ from mstrain.nn.layers.gradient import *
 from mstrain.nn.layers.joins import *
 from mstrain.nn.layers.normalization import *
 from mstrain.nn.layers.pooling import *
+from mstrain.nn.layers.resizing import *

@@ -114,6 +114,15 @@ CASES = [
         stride=2,
         ceil_mode=True,
     ),
+    plain(nn.Upsample, lambda x: x.repeat(2, 2).repeat(3, 3), IMAGE, scale_factor=(2, 3)),
+    plain(
+        nn.Upsample,
+        lambda x: np.apply_along_axis(lambda y: np.interp(np.arange(5) * 1.5, range(7), y), 2, x),
+        SEQUENCE,
+        size=5,
+        mode="linear",
+        align_corners=True,
+    ),
     plain(nn.AdaptiveAvgPool2d, lambda x: x.mean((2, 3), keepdims=True), IMAGE),
     plain(
         nn.AdaptiveAvgPool2d,
