@@ -9,23 +9,24 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from mstrain.errors import UsageError
+from mstrain.system.caches import private_cache_folder
+from mstrain.system.files import PARTIAL_FILES, replacing
 
-CACHE_VARIABLE = "MSTRAIN_CACHE_DIR"
 DIGEST_BYTES = sha256().digest_size
 SUFFIX = ".mstrain"
-"""Of entries, finished or not. The folder may be one in which the user keeps other files."""
+"""Marks our entries, since the user may keep other files in the folder."""
 MOST_BYTES = 2**30
 BYTES_BETWEEN_TRIMS = 2**25
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returned for this key before, or else what it returns now.
+    """Return the entry for this key, calling `build` if there is none.
 
     A damaged entry is built again. Where the folder cannot be written, or others could write to
     it and so choose the code that we run, nothing is kept. Beyond MOST_BYTES the oldest entries go.
     """
-    folder = _private_folder(os.environ.get(CACHE_VARIABLE))
+    folder = private_cache_folder("kernels")
     if folder is None:
         return build()
     path = folder / (key + SUFFIX)
@@ -35,8 +36,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return content
     content = build()
     digest = _digest(key, content)
-    with suppress(OSError):
-        _write_whole(path, digest + content)
+    with suppress(OSError, UsageError), replacing(path, durable=False, mode=0o600) as file:
+        file.write(digest + content)
     # The digest serves as a dice throw, so processes need no shared count of what they wrote.
     if int.from_bytes(digest) % BYTES_BETWEEN_TRIMS < len(content):
         _trim(folder)
@@ -44,7 +45,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 
 def is_cached(key: str) -> bool:
-    folder = _private_folder(os.environ.get(CACHE_VARIABLE))
+    folder = private_cache_folder("kernels")
     return folder is not None and os.path.exists(folder / (key + SUFFIX))
 
 
@@ -59,20 +60,10 @@ def _digest(key: str, content: bytes) -> bytes:
     return sha256(key.encode() + content).digest()
 
 
-def _write_whole(path: Path, entry: bytes) -> None:
-    partial = path.with_stem(os.urandom(8).hex())
-    try:
-        partial.touch(0o600)
-        partial.write_bytes(entry)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _trim(folder: Path) -> None:
     """Other processes may be deleting too. One that misses an entry builds it again."""
     entries = []
-    for path in folder.glob(f"*{SUFFIX}"):
+    for path in *folder.glob(f"*{SUFFIX}"), *folder.glob(PARTIAL_FILES):
         with suppress(OSError):
             status = path.stat()
             entries.append((status.st_mtime, status.st_size, path))
@@ -82,13 +73,3 @@ def _trim(folder: Path) -> None:
         if room < 0:
             with suppress(OSError):
                 path.unlink()
-
-
-def _private_folder(chosen: str | None) -> Path | None:
-    try:
-        folder = (Path(chosen).expanduser() if chosen else user_cache_path("mstrain")) / "kernels"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except (OSError, RuntimeError):  # the second: a user who has no home
-        return None
-    return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None

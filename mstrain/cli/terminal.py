@@ -1,6 +1,5 @@
 """Consoles on which users' text stays text, and how numbers are shown."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mstrain.system.quoting import one_line
+
 PIPED_WIDTH = 160
-_CONTROL_CHARACTER = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
-    "\u202a-\u202e\u2066-\u2069]"  # these reverse the text that follows
-)
 
 
 def console(stderr: bool = False) -> Console:
@@ -25,7 +22,7 @@ def console(stderr: bool = False) -> Console:
 
 def literal(text: object, style: str = "") -> Text:
     """The text with its control characters spelt out, so that none reaches the terminal."""
-    return Text(_CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], str(text)), style)
+    return Text(one_line(str(text)), style)
 
 
 def paragraph(text: str, indent: str = "    ") -> Text:

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import TypeVar
 
+from mstrain.system.resources import thread_count
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -51,6 +53,4 @@ def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator
 
 
 def cores() -> int:
-    from mstrain.backends.cpu.machine import thread_count
-
     return min(thread_count(), MOST_CORES)

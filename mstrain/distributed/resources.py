@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from mstrain.backends.cpu.machine import THREADS_VARIABLE, thread_count
+from mstrain.system.resources import THREADS_VARIABLE, allowed_cores, bind_to_cores, thread_count
 
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -14,13 +14,8 @@ class Share(NamedTuple):
     """To bind the rank to; none if it would have to share them."""
 
     def bind(self) -> None:
-        """Keep the calling thread, and those it starts from now on, to the cores."""
         if self.cores:
-            os.sched_setaffinity(0, self.cores)
-
-
-def allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+            bind_to_cores(self.cores)
 
 
 def share_of_cores(place: int, ranks: int) -> Share:

@@ -19,8 +19,9 @@ from mstrain.compiler.sharding import Communicator
 from mstrain.distributed.job import Job, require_mpi, unlink_shared_memory
 from mstrain.distributed.mpi import MpiCommunicator
 from mstrain.distributed.nccl import NcclCommunicator
-from mstrain.distributed.resources import allowed_cores, share_of_cores, share_of_gpus
+from mstrain.distributed.resources import share_of_cores, share_of_gpus
 from mstrain.errors import MstrainError, RunError, UsageError
+from mstrain.system.resources import allowed_cores
 
 Value = TypeVar("Value")
 

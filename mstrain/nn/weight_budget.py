@@ -1,17 +1,12 @@
 """Finding out that a network is too large before its weights fill the memory."""
 
-import os
-import re
-import resource
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from math import inf
-from pathlib import Path
 from typing import TypeVar
 
 from mstrain.errors import UsageError
+from mstrain.system.resources import usable_memory
 
 DRAWN_AT_ONCE = 1 << 27
 """Bytes of weights that take a fraction of a second to draw."""
@@ -52,22 +47,3 @@ def only_measured(size: int) -> bool:
             " that there are; make it smaller"
         )
     return tally.weights > DRAWN_AT_ONCE
-
-
-def usable_memory(swap: int = 0) -> float:
-    """The machine's or the container's bytes and `swap`, or what the process is limited to."""
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in "memory.max", "memory/memory.limit_in_bytes":
-        with suppress(OSError, ValueError):  # no limit is spelt `max`
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(
-        min(limits) + swap, inf if address_space == resource.RLIM_INFINITY else address_space
-    )
-
-
-def swap_bytes() -> int:
-    with suppress(OSError):
-        if found := re.search(r"SwapTotal: *(\d+) kB", Path("/proc/meminfo").read_text()):
-            return int(found[1]) << 10
-    return 0

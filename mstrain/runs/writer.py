@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
-import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping
@@ -19,7 +17,7 @@ import yaml
 from mstrain.core.dtypes import Array
 from mstrain.errors import RunError, UsageError
 from mstrain.runs.folder import CHECKPOINTS, CONFIG, CONTENTS, MANIFEST, METRICS, RunFolder
-from mstrain.system.files import replacing
+from mstrain.system.files import PARTIAL_FILES, replacing, sync_folder, try_lock
 
 RUNS = Path("runs")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -53,18 +51,14 @@ class RunWriter(RunFolder):
     def discard_partial_files(self) -> None:
         """A killed run may have left one."""
         for folder in self.path, self.path / CHECKPOINTS:
-            for path in folder.glob(".*.partial"):
+            for path in folder.glob(PARTIAL_FILES):
                 path.unlink()
 
     def _write(self, name: str, content: bytes) -> None:
         path = self.path / name
         with replacing(path) as file:
             file.write(content)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)  # or a power cut could undo the renaming
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
 
 
 class NoWriter(RunWriter):
@@ -151,12 +145,7 @@ def _creating() -> Iterator[None]:
 
 
 def _lock(file: BinaryIO, path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(file):
         raise UsageError(
             f"another run is using {path} now; wait for it to end, or choose another folder"
-        ) from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise  # those three mean a file system without locks, as some clusters have
+        )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.backends.cpu.codegen.emit import emit_kernel
-from mstrain.backends.cpu.machine import Machine, host, thread_count
+from mstrain.backends.cpu.machine import Machine, host
 from mstrain.backends.cpu.runtime import jit
 from mstrain.backends.cpu.runtime.executable import drawn_up, executable_for
 from mstrain.backends.cpu.runtime.malloc_tuning import keep_freed_memory
@@ -30,6 +30,7 @@ from mstrain.core.graph import Graph
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape, Spec
 from mstrain.core.tracing import tracing
+from mstrain.system.resources import thread_count
 
 SMALLEST_COMPILED = 32_768
 """In pynative mode, tensors of fewer elements go to NumPy, for which nothing must be compiled."""

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from math import ceil
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from mstrain.core.dtypes import DType, widened
-from mstrain.errors import UsageError
+from mstrain.system import resources
 
-THREADS_VARIABLE = "MSTRAIN_THREADS"
-MOST_THREADS = 1024
 USUAL_L2_BYTES = 512 * 1024
 
 
@@ -67,31 +61,6 @@ class Machine:
 
 @cache
 def host() -> Machine:
-    l2_bytes = USUAL_L2_BYTES
-    with suppress(OSError, ValueError):
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        l2_bytes = 1024 * int(size.strip().removesuffix("K"))
+    l2_bytes = resources.l2_bytes() or USUAL_L2_BYTES
     features = llvm.get_host_cpu_features().flatten()
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l2_bytes)
-
-
-def thread_count() -> int:
-    """The cores that affinity and the container's quota allow, unless the user names a number."""
-    if chosen := os.environ.get(THREADS_VARIABLE):
-        if not chosen.isdecimal() or not 1 <= int(chosen) <= MOST_THREADS:
-            raise UsageError(f"{THREADS_VARIABLE} is {chosen!r}; give 1 to {MOST_THREADS}")
-        return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, quota_cores(Path("/sys/fs/cgroup")))
-
-
-def quota_cores(cgroup: Path) -> int:
-    """How many cores' worth of time the control group (version 2 or 1) may use."""
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):  # no limit is spelt `max` or -1
-            quota, period = map(
-                int, " ".join((cgroup / name).read_text() for name in files).split()
-            )
-            if quota > 0:
-                return ceil(quota / period)
-    return MOST_THREADS

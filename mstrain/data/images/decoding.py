@@ -1,16 +1,13 @@
-"""From an image file to pixels. This is also the program of the decoding processes.
+"""From an image file to pixels, in the decoding processes.
 
-It imports neither mstrain nor NumPy, so that they start at once. Each line of standard input is
-a `Job` in JSON. The answer is a line of JSON, followed by the planes of all its images.
+This module imports neither mstrain nor NumPy, so that those processes start at once.
 """
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 from math import ceil, sqrt
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -64,26 +61,16 @@ class Frame(NamedTuple):
         return left, top, width - left, height - top
 
 
-class Job(NamedTuple):
-    paths: list[str]
-    frame: Frame | None
-    """None asks for the images' sizes alone."""
-    crops: list[Crop] | None = None
+class Decoded(NamedTuple):
+    sizes: list[tuple[int, int]]
+    planes: bytes
 
 
-def serve() -> None:
+def read_images(paths: list[str], frame: Frame | None, crops: list[Crop] | None) -> Decoded | str:
+    """Return the images' planes, or only their sizes if there is no frame, or an error message."""
     import PIL.Image
 
     PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # it also guards the parts within a file
-    for line in sys.stdin.buffer:
-        answer, planes = _answer(*json.loads(line))
-        sys.stdout.buffer.write(b"".join([json.dumps(answer).encode(), b"\n", *planes]))
-        sys.stdout.buffer.flush()
-
-
-def _answer(paths: list[str], frame: Any, crops: Any) -> tuple[dict[str, Any], list[bytes]]:
-    import PIL.Image
-
     sizes, planes = [], []
     for index, path in enumerate(paths):
         try:
@@ -91,15 +78,15 @@ def _answer(paths: list[str], frame: Any, crops: Any) -> tuple[dict[str, Any], l
                 if frame is None:
                     sizes.append(_upright_size(image))
                 else:
-                    pixels = _framed(image, Frame(*frame), crops and Crop(*crops[index]))
+                    pixels = _framed(image, frame, crops[index] if crops else None)
                     planes += [plane.tobytes() for plane in pixels.split()]
         except PIL.Image.DecompressionBombError:
-            return {"fault": f"{path} has more than {MAX_PIXELS:,} pixels; shrink it"}, []
+            return f"{path} has more than {MAX_PIXELS:,} pixels; shrink it"
         except Exception as error:  # decoders raise whatever a broken file leads them to
             unknown = isinstance(error, PIL.UnidentifiedImageError)
             reason = "not an image, or of an unknown format" if unknown else error
-            return {"fault": f"cannot read the image {path} ({reason}); replace or remove it"}, []
-    return {"sizes": sizes}, planes
+            return f"cannot read the image {path} ({reason}); replace or remove it"
+    return Decoded(sizes, b"".join(planes))
 
 
 def _opened(path: str) -> Image:
@@ -146,7 +133,3 @@ def _plain(image: Image) -> Image:
         white = PIL.Image.new("RGBA", image.size, "white")
         return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode in _MODES.values() else image.convert("RGB")
-
-
-if __name__ == "__main__":
-    serve()

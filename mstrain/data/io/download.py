@@ -2,19 +2,16 @@
 
 import hashlib
 import logging
-import os
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from platformdirs import user_cache_path
-
-from mstrain.backends.cache import CACHE_VARIABLE
-from mstrain.errors import RunError
+from mstrain.errors import RunError, UsageError
+from mstrain.system.caches import CACHE_VARIABLE
+from mstrain.system.files import replacing
 
 TIMEOUT_SECONDS = 30
 PIECE_BYTES = 1 << 20
@@ -34,13 +31,8 @@ class Published(NamedTuple):
             return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
 
 
-def cache_folder(name: str) -> Path:
-    chosen = os.environ.get(CACHE_VARIABLE)
-    return (Path(chosen).expanduser() if chosen else user_cache_path("mstrain")) / "data" / name
-
-
 def download(file: Published, base_url: str, folder: Path) -> Path:
-    """The file in the folder, fetched unless it is there whole. It is named once it is verified."""
+    """Return the file's path in the folder, downloading and verifying it if necessary."""
     if file.is_at(path := folder / file.name):
         return path
     from http.client import HTTPException
@@ -50,39 +42,39 @@ def download(file: Published, base_url: str, folder: Path) -> Path:
     url = base_url + file.name
     way_out = "try again, or set `data.path` to a folder that holds the files"
     log.info("Downloading %s (%.1f MB)", url, file.size / 1e6)
-    with _scratch(folder) as scratch:
-        partial = scratch / file.name
+    with _writing(path) as copy:
+        digest = hashlib.sha256()
         try:
-            with urlopen(url, timeout=TIMEOUT_SECONDS) as response, partial.open("wb") as copy:
+            with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
                 while copy.tell() <= file.size and (piece := response.read(PIECE_BYTES)):
                     copy.write(piece)
+                    digest.update(piece)
         except (OSError, HTTPException) as error:
             if isinstance(error, HTTPError):
                 error.close()  # it holds the connection
             raise RunError(f"cannot download {url} ({error}); {way_out}") from None
-        if not file.is_at(partial):
+        if digest.hexdigest() != file.sha256:
             raise RunError(f"{url} does not have the published checksum; {way_out}")
-        return partial.replace(path)
+    return path
 
 
 def unpack(archive: Path, names: Collection[str], folder: Path) -> None:
     """Copy the files of these names out of a verified archive, whose paths are never used."""
-    with _scratch(folder) as scratch, tarfile.open(archive) as members:
+    with tarfile.open(archive) as members:
         for member in members:
             name = PurePosixPath(member.name).name
             if name in names and member.isfile() and (content := members.extractfile(member)):
-                with (scratch / name).open("wb") as copy:
+                with _writing(folder / name) as copy:
                     shutil.copyfileobj(content, copy)
-                (scratch / name).replace(folder / name)
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
+def _writing(path: Path) -> Iterator[BinaryIO]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            yield Path(scratch)
-    except OSError as error:
+        with replacing(path) as file:
+            yield file
+    except (OSError, UsageError) as error:
+        reason = error.__context__ if isinstance(error, UsageError) and error.__context__ else error
         raise RunError(
-            f"cannot write to {folder} ({error}); set {CACHE_VARIABLE} to another folder"
+            f"cannot write to {path.parent} ({reason}); set {CACHE_VARIABLE} to another folder"
         ) from None

@@ -9,10 +9,11 @@ import numpy as np
 from mstrain.core import register
 from mstrain.core.dtypes import Array
 from mstrain.data.dataset import Dataset, Split, check_classes
-from mstrain.data.io.download import Published, cache_folder, download, unpack
+from mstrain.data.io.download import Published, download, unpack
 from mstrain.data.io.files import reading
 from mstrain.data.source import Source
 from mstrain.errors import UsageError
+from mstrain.system.caches import cache_folder
 
 IMAGE_SHAPE = (3, 32, 32)
 MAX_BYTES = 1 << 28
@@ -47,7 +48,7 @@ class CifarSource(Source):
                 if (folder / self.train_files[0]).is_file():
                     return folder
             archive = self._archive_at(self.path)
-        cache = cache_folder(f"cifar{self.classes}")
+        cache = cache_folder("data", f"cifar{self.classes}")
         names = (*self.train_files, self.eval_file, self.names_file)
         if not all((cache / name).is_file() for name in names):
             unpack(archive or download(self.archive, self.base_url, cache), names, cache)

@@ -7,10 +7,11 @@ import numpy as np
 
 from mstrain.core import register
 from mstrain.data.dataset import Dataset, Split, check_classes
-from mstrain.data.io.download import Published, cache_folder, download
+from mstrain.data.io.download import Published, download
 from mstrain.data.io.idx import read_idx
 from mstrain.data.source import Source
 from mstrain.errors import UsageError
+from mstrain.system.caches import cache_folder
 
 CLASSES = 10
 
@@ -27,7 +28,7 @@ class IdxSource(Source):
         self.path = path
 
     def load(self, seed: int) -> Dataset:
-        folder = self.path or cache_folder(self.cache_name)
+        folder = self.path or cache_folder("data", self.cache_name)
         if self.path is None:
             for file in self.files:
                 download(file, self.base_url, folder)

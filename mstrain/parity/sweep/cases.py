@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
-from math import inf, prod
+from math import prod
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import yaml
-
 from mstrain.config.keys import read_settings
 from mstrain.config.located import Entry
+from mstrain.config.matrix import MOST_CASES, TOO_MANY_CASES, as_override, listed, read_matrix
 from mstrain.config.packaged import packaged_configs
 from mstrain.config.parsing import parse_file
 from mstrain.config.settings import Count
@@ -23,13 +21,9 @@ from mstrain.config.value_types import Form
 from mstrain.errors import UsageError
 from mstrain.parity.checks.tolerances import Tolerances
 from mstrain.parity.kinds import kind_named
-from mstrain.parity.sweep.quoting import one_line, shell_word
+from mstrain.system.quoting import one_line, shell_word
 
-MOST_CASES = 10_000
-MOST_EXCLUSIONS = MOST_MATRIX_KEYS = 100
-_TOO_MANY = f"the sweep has more than {MOST_CASES:,} cases; take values out, or split it"
-_PLAIN_WORD = re.compile(r"(?!(?i:null|true|false)$)[A-Za-z/][\w./-]*")
-_FILE_KEYS = ("plugins", "init_from")
+MOST_EXCLUSIONS = 100
 
 
 class Case(NamedTuple):
@@ -88,12 +82,6 @@ def _near(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path)
 
 
-def _listed(entry: Entry, expected: str) -> list[Entry]:
-    if not entry.items():
-        raise entry.location.error(f"`{entry.key}` is an empty list; give at least one {expected}")
-    return entry.items()
-
-
 def _read_kind(entry: Entry) -> str:
     name = entry.word("a comparison")
     try:
@@ -103,7 +91,7 @@ def _read_kind(entry: Entry) -> str:
 
 
 def _read_configs(entry: Entry) -> tuple[Path, ...]:
-    if len(items := _listed(entry, "config")) > MOST_CASES:
+    if len(items := listed(entry, "config")) > MOST_CASES:
         raise entry.location.error(f"a sweep may have {MOST_CASES:,} cases; split the configs")
     for item in items:
         if not item.path().is_file():
@@ -111,45 +99,6 @@ def _read_configs(entry: Entry) -> tuple[Path, ...]:
                 f"there is no config {item.path()}; a path is relative to the sweep's file"
             )
     return tuple(dict.fromkeys(item.path() for item in items))
-
-
-def _read_matrix(entry: Entry) -> dict[str, list[str]]:
-    if not isinstance(entry.value, dict):
-        raise entry.mismatch("a mapping from config keys to lists, such as `amp: [O0, O2]`")
-    if len(entry.value) > MOST_MATRIX_KEYS:
-        raise entry.location.error(f"`matrix` may have {MOST_MATRIX_KEYS} keys")
-    if prod(len(axis.items()) for axis in entry.value.values()) > MOST_CASES:
-        raise entry.location.error(_TOO_MANY)  # before the values are spelt, which takes long
-    matrix = {}
-    for axis in entry.value.values():
-        if axis.key.startswith("-") or "=" in axis.key:
-            raise axis.location.error(f"`{axis.key}` is not a config key; write `amp: [O0, O2]`")
-        if axis.value is None or isinstance(axis.value, dict):
-            raise axis.mismatch("a list of values", "; join nested keys with dots")
-        values = (_spelt(item, axis.key) for item in _listed(axis, "value"))
-        matrix[axis.key] = list(dict.fromkeys(values))
-    return matrix
-
-
-def _spelt(entry: Entry, key: str) -> str:
-    """The value as an override spells it. A path then has to hold from any folder."""
-    if isinstance(entry.value, dict):
-        pairs = (f"{_text(each.key)}: {_spelt(each, each.key)}" for each in entry.value.values())
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(entry.value, list):
-        return "[" + ", ".join(_spelt(each, key) for each in entry.value) + "]"
-    if entry.value is None:
-        return "null"
-    name = key.lower().rpartition(".")[2]
-    if name == "path" or name.endswith("_path") or (name in _FILE_KEYS and entry.path().exists()):
-        return _text(str(entry.path()))
-    return _text(entry.value) if isinstance(entry.value, str) else entry.text
-
-
-def _text(text: str) -> str:
-    if _PLAIN_WORD.fullmatch(text):
-        return text
-    return yaml.safe_dump(text, default_style='"', width=inf, allow_unicode=True).strip()
 
 
 def _read_exclusions(entry: Entry) -> list[Entry]:
@@ -167,11 +116,11 @@ def _form(read: Any, title: str) -> Form:
 
 _CONFIGS = _form(_read_configs, "a list of config files")
 _KINDS = _form(
-    lambda entry: tuple(dict.fromkeys(map(_read_kind, _listed(entry, "comparison")))),
+    lambda entry: tuple(dict.fromkeys(map(_read_kind, listed(entry, "comparison")))),
     "a list of comparisons, such as [graph-vs-pynative]",
 )
 _OPTIONAL = _form(lambda entry: frozenset(map(_read_kind, entry.items())), "a list of comparisons")
-_MATRIX = _form(_read_matrix, "a mapping from config keys to lists")
+_MATRIX = _form(read_matrix, "a mapping from config keys to lists")
 _EXCLUDE = _form(_read_exclusions, "a list of mappings")
 
 
@@ -189,7 +138,7 @@ class _Sweep:
     def cases(self) -> Iterator[Case]:
         matrix = self.matrix or {}
         if prod(map(len, (self.compare, self.configs, *matrix.values()))) > MOST_CASES:
-            raise self.entry.location_of("matrix").error(_TOO_MANY)
+            raise self.entry.location_of("matrix").error(TOO_MANY_CASES)
         axes = {key.lower(): values for key, values in matrix.items()}
         axes = {"compare": list(self.compare), **axes, "config": list(map(str, self.configs))}
         exclusions = [_exclusion(item, axes) for item in self.exclude or ()]
@@ -208,11 +157,11 @@ def _exclusion(entry: Entry, axes: dict[str, list[str]]) -> dict[str, set[str]]:
         if key not in axes:
             raise item.location.error(f"the sweep does not vary `{item.key}`{advice(key, axes)}")
         if key == "config":
-            values = [str(each.path()) for each in _listed(item, "config")]
+            values = [str(each.path()) for each in listed(item, "config")]
         elif key == "compare":
-            values = list(map(_read_kind, _listed(item, "comparison")))
+            values = list(map(_read_kind, listed(item, "comparison")))
         else:
-            values = [_spelt(item, key)]
+            values = [as_override(item, key)]
         spellings = {each.lower(): each for each in axes[key]} | {each: each for each in axes[key]}
         for value in values:
             if value not in spellings and value.lower() not in spellings:

@@ -3,8 +3,8 @@
 import re
 from xml.etree import ElementTree
 
-from mstrain.parity.sweep.quoting import one_line, printable
 from mstrain.parity.sweep.results import Result, Results
+from mstrain.system.quoting import one_line, printable
 
 
 def junit(results: Results) -> str:

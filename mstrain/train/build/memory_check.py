@@ -11,8 +11,8 @@ from mstrain.core.dtypes import FLOATS
 from mstrain.core.graph import Graph, Node
 from mstrain.core.primitives.elementwise import Cast, Elementwise
 from mstrain.errors import TraceError, UsageError
-from mstrain.nn.weight_budget import swap_bytes, usable_memory
 from mstrain.runtime.capture import graph_of
+from mstrain.system.resources import swap_bytes, usable_memory
 from mstrain.train.build.dry_run import explain_step
 from mstrain.train.build.experiment import Experiment
 from mstrain.train.build.network import weight_bytes

@@ -11,8 +11,9 @@ from mstrain.config import network
 from mstrain.config.network import INPUT, CellSpec, LossSpec, Reference
 from mstrain.core.shapes import Spec
 from mstrain.errors import ShapeError, UsageError
-from mstrain.nn.weight_budget import COPIES, only_measured, usable_memory, within_memory
+from mstrain.nn.weight_budget import COPIES, only_measured, within_memory
 from mstrain.runs.data_info import DataInfo
+from mstrain.system.resources import usable_memory
 from mstrain.train.build.sequential import References, Sequential, select
 from mstrain.train.build.shape_inference import probe, shapes_in_words
 

@@ -9,7 +9,7 @@ import pytest
 from mstrain import Tensor, models, nn, ops
 from mstrain.backends.cpu.codegen.emit import emit_kernel
 from mstrain.backends.cpu.executor import CpuExecutor
-from mstrain.backends.cpu.machine import Machine, host, quota_cores, thread_count
+from mstrain.backends.cpu.machine import Machine, host
 from mstrain.backends.cpu.runtime import driver, jit
 from mstrain.backends.cpu.schedule.blocking import task_count
 from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
@@ -17,7 +17,6 @@ from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import make_plan
 from mstrain.core.dtypes import bfloat16, float16, float32
-from mstrain.errors import UsageError
 from mstrain.runtime import capture
 from tests.compiling import assert_matches_reference, graph_of, normal
 
@@ -71,30 +70,6 @@ def test_tiles_fill_the_registers_and_blocks_fit_the_cache(machine):
     assert lanes * 4 == machine.vector_bytes
     assert machine.registers * 0.6 < rows * vectors < machine.registers - vectors
     assert tiling.scratch_bytes < machine.l2_bytes
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "max 100000\n"}, 1024),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1024),
-    ],
-)
-def test_container_quotas(files, cores, tmp_path):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert quota_cores(tmp_path) == cores
-
-
-def test_the_user_chooses_the_number_of_threads(monkeypatch):
-    monkeypatch.setenv("MSTRAIN_THREADS", "5")
-    assert thread_count() == 5
-    monkeypatch.setenv("MSTRAIN_THREADS", "0")
-    with pytest.raises(UsageError, match="MSTRAIN_THREADS"):
-        thread_count()
 
 
 def test_large_work_is_split_for_many_cores():

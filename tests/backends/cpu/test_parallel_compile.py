@@ -9,6 +9,7 @@ from mstrain.backends.cpu.runtime import jit, parallel_compile
 from mstrain.compiler import make_plan
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import bfloat16, float64
+from mstrain.system.processes import ProcessPool
 from tests.compiling import assert_matches_reference, graph_of, normal
 
 
@@ -20,17 +21,20 @@ def kernels(monkeypatch):
     return {f"kernel{place}": kernel.signature() for place, kernel in enumerate(plan.kernels)}
 
 
-def test_a_helper_process_makes_the_same_code(kernels):
+def compiled_by_a_worker(kernels):
     code = {}
-    parallel_compile._delegate(deque(kernels), kernels, host(), code)
-    assert code == parallel_compile.compile_all(kernels, host(), threads=1)
+    with ProcessPool(parallel_compile._compile_in_worker) as pool:
+        parallel_compile._delegate(pool, deque(kernels), kernels, host(), code)
+    return code
 
 
-def test_a_helper_with_other_sources_makes_nothing(kernels, monkeypatch):
+def test_a_worker_process_makes_the_same_code(kernels):
+    assert compiled_by_a_worker(kernels) == parallel_compile.compile_all(kernels, host(), threads=1)
+
+
+def test_a_worker_with_other_sources_makes_nothing(kernels, monkeypatch):
     monkeypatch.setattr(jit, "versions", lambda: "another mstrain")
-    code = {}
-    parallel_compile._delegate(deque(kernels), kernels, host(), code)
-    assert not code
+    assert not compiled_by_a_worker(kernels)
 
 
 def test_numpy_integers_serve_as_parameters():

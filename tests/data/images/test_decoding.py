@@ -128,7 +128,7 @@ def test_a_broken_image_is_named_and_the_next_is_read(tmp_path, content, message
 
 def test_a_dead_decoder_is_reported_and_replaced(decoded):
     decoded(Image.fromarray(RGB), "a.png")
-    process = decoders._pool(os.getpid())._idle[-1]._process
+    process = decoders._decoders(os.getpid()).processes._idle[-1]
     process.kill()
     process.wait()
     with pytest.raises(RunError, match=r"stopped while it read .*a\.png"):

@@ -16,22 +16,24 @@ from llvmlite import ir
 import mstrain
 from mstrain.backends.cache import cached, source_digest
 from mstrain.backends.cpu.machine import Machine
+from mstrain.system.forking import fork_safe
 
 Emitter: TypeAlias = Callable[[Any, str], None]
 """Adds a function of the given name to a module."""
 
 _libraries: dict[str, Any] = {}
-_linking = threading.Lock()
+fork_safe(llvm.ffi.lib._lock)  # llvmlite holds this during every call into LLVM
+_linking = fork_safe(threading.Lock())
 
 
 def name_of(description: str, machine: Machine) -> str:
-    """A name for code that `description` and `machine` together determine."""
+    """Return a name for the code that `description` and `machine` determine."""
     return f"k{sha256(f'{description} {machine} {versions()}'.encode()).hexdigest()[:40]}"
 
 
 @cache
 def versions() -> str:
-    """Of all the software that has a say in the code."""
+    """Identify all the software that affects the generated code."""
     package = Path(mstrain.__file__).parent
     folders = "backends/cpu", "compiler", "core"
     sources = source_digest(*(package / folder for folder in folders))
@@ -43,7 +45,7 @@ def machine_code(name: str, machine: Machine, emit: Emitter) -> bytes:
 
 
 def address(name: str, code: bytes) -> int:
-    """Where the function lies in this process, into which it is linked on first use."""
+    """Return the function's address, linking it into this process on first use."""
     with _linking:
         if name not in _libraries:
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()

@@ -1,27 +1,20 @@
-"""Compile many kernels on all cores. Python and llvmlite each take a lock, so with processes."""
+"""Compile many kernels on all cores. The GIL and llvmlite's lock rule out threads."""
 
 from __future__ import annotations
 
-import marshal
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import replace
 from functools import partial
-from itertools import starmap
-from typing import Any
-
-import numpy as np
 
 from mstrain.backends.cache import is_cached
 from mstrain.backends.cpu.codegen.emit import emit_kernel
 from mstrain.backends.cpu.machine import Machine
 from mstrain.backends.cpu.runtime import jit
-from mstrain.compiler.kernel import Access, Depth, Instruction, Kernel
-from mstrain.core.shapes import Shape
+from mstrain.compiler.kernel import Kernel
+from mstrain.system.processes import ProcessPool
 
 KERNELS_PER_PROCESS = 30
 """Starting one takes about as long as compiling ten."""
@@ -29,13 +22,13 @@ MOST_PROCESSES = 8
 
 
 def compile_all(kernels: Mapping[str, Kernel], machine: Machine, threads: int) -> dict[str, bytes]:
-    """The machine code of each signature, by its name."""
+    """Return the machine code of each kernel, by its name."""
     code: dict[str, bytes] = {}
     missing = deque(name for name in kernels if not is_cached(name))
-    helpers = min(threads, MOST_PROCESSES, 1 + len(missing) // KERNELS_PER_PROCESS) - 1
-    with ThreadPoolExecutor(max(helpers, 1)) as pool:
-        for _ in range(helpers):
-            pool.submit(_delegate, missing, kernels, machine, code)
+    workers = min(threads, MOST_PROCESSES, 1 + len(missing) // KERNELS_PER_PROCESS) - 1
+    with ProcessPool(_compile_in_worker) as pool, ThreadPoolExecutor(max(workers, 1)) as feeders:
+        for _ in range(workers):
+            feeders.submit(_delegate, pool, missing, kernels, machine, code)
         try:
             while missing:
                 with suppress(IndexError):
@@ -43,57 +36,30 @@ def compile_all(kernels: Mapping[str, Kernel], machine: Machine, threads: int) -
                     code[name] = _compile(name, kernels[name], machine)
         finally:
             missing.clear()
+    # Whatever a worker failed at is compiled again here, where the error can be seen.
     return {name: code.get(name) or _compile(name, each, machine) for name, each in kernels.items()}
 
 
 def _delegate(
-    missing: deque[str], kernels: Mapping[str, Kernel], machine: Machine, code: dict[str, bytes]
+    pool: ProcessPool[bytes],
+    missing: deque[str],
+    kernels: Mapping[str, Kernel],
+    machine: Machine,
+    code: dict[str, bytes],
 ) -> None:
-    """Have one helper process add to `code` until nothing is missing."""
-    command = [sys.executable, "-P", "-m", __name__, jit.versions()]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    # Whatever a helper fails at is done again by the caller, where an error can be seen.
-    with suppress(Exception), subprocess.Popen(command, **pipes) as helper:  # type: ignore[call-overload]
+    """Have one worker add to `code` until nothing is missing or the worker fails."""
+    with suppress(Exception):
         while name := missing.pop():
-            helper.stdin.write(marshal.dumps((name, _plain(kernels[name]), astuple(machine))))
-            helper.stdin.flush()
-            code[name] = marshal.load(helper.stdout)
+            # The graph's nodes do not pickle, and do not affect the code.
+            kernel = replace(kernels[name], nodes=(), chain=bool(kernels[name].chain))
+            code[name] = pool.call(name, kernel, machine, jit.versions())
 
 
 def _compile(name: str, kernel: Kernel, machine: Machine) -> bytes:
     return jit.machine_code(name, machine, partial(emit_kernel, kernel, machine))
 
 
-def _plain(kernel: Kernel) -> tuple[Any, ...]:
-    """A signature as values that `marshal` takes."""
-
-    def plain(op: str, attribute: Any) -> Any:
-        if op == "product":
-            return list(map(tuple, attribute))
-        return tuple(attribute) if isinstance(attribute, Access) else attribute
-
-    body = [(op, dtype.name, args, plain(op, at)) for op, dtype, args, at in kernel.body]
-    return kernel.extents, kernel.reduced, kernel.blocks, bool(kernel.chain), body
-
-
-def _kernel(extents: Shape, reduced: Any, blocks: Shape, chain: bool, body: Any) -> Kernel:
-    def typed(attribute: Any) -> Any:
-        if isinstance(attribute, list):
-            return tuple(starmap(Depth, attribute))
-        return Access(*attribute) if isinstance(attribute, tuple) else attribute
-
-    steps = (Instruction(op, np.dtype(name), args, typed(at)) for op, name, args, at in body)
-    return Kernel(extents, reduced, tuple(steps), blocks=blocks, chain=chain)
-
-
-def _serve() -> None:
-    with suppress(EOFError):
-        while True:
-            name, kernel, machine = marshal.load(sys.stdin.buffer)
-            marshal.dump(_compile(name, _kernel(*kernel), Machine(*machine)), sys.stdout.buffer)
-            sys.stdout.flush()
-
-
-# A helper may have found another copy of mstrain, whose code must not go by our names.
-if __name__ == "__main__" and sys.argv[1] == jit.versions():
-    _serve()
+def _compile_in_worker(name: str, kernel: Kernel, machine: Machine, versions: str) -> bytes:
+    if versions != jit.versions():  # its code would be cached under the caller's names
+        raise RuntimeError("mstrain has changed since the caller imported it")
+    return _compile(name, kernel, machine)

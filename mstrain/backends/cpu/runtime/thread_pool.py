@@ -14,6 +14,7 @@ from mstrain.backends.cpu.runtime import driver, jit
 from mstrain.backends.cpu.runtime.driver import LINE, Own, Shared
 from mstrain.core.dtypes import Array, int64
 from mstrain.core.shapes import aligned_empty
+from mstrain.system.forking import fork_safe
 
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
 _Help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -23,7 +24,7 @@ _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
 _pools: dict[int, Workers] = {}
-_starting = threading.Lock()
+_starting = fork_safe(threading.Lock())
 
 
 class Workers:
