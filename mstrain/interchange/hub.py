@@ -1,16 +1,20 @@
-"""Fetching published weights by their Hugging Face name."""
+"""Fetching the files of a model from the Hugging Face Hub, through that library's cache."""
 
 import hashlib
 import re
 from pathlib import Path
 
-from mstrain.errors import RunError, UsageError
+from mstrain.errors import MstrainError, RunError, UsageError
 
 WEIGHTS_FILE = "model.safetensors"
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".npz", ".onnx")
 _SHA256 = re.compile("[0-9a-f]{64}")
+
+
+class MissingFileError(UsageError):
+    """The model exists, but has no such file."""
 
 
 def is_hub_name(source: str, folder: Path = Path()) -> bool:
@@ -23,25 +27,66 @@ def is_hub_name(source: str, folder: Path = Path()) -> bool:
     return owner != "runs" and not (folder / owner).exists()
 
 
-def fetch(name: str) -> Path:
-    """The model's weights in Hugging Face's cache, downloaded if they are not there yet."""
-    from huggingface_hub import errors, hf_hub_download
+def fetch(name: str, file: str = WEIGHTS_FILE, revision: str | None = None) -> Path:
+    """Return the path of a model's file in the cache, downloading it if necessary.
+
+    The path is `.../snapshots/COMMIT/file`, so the files of one revision share a folder.
+    """
+    from huggingface_hub import hf_hub_download
 
     try:
-        path = Path(hf_hub_download(name, WEIGHTS_FILE)).resolve()
-    except errors.LocalEntryNotFoundError:
-        raise RunError(
-            f"{name} is not on this machine, and cannot be had from Hugging Face now;"
-            f" check the name and the connection, or give the path of its {WEIGHTS_FILE}"
-        ) from None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        raise UsageError(
-            f"{name} is neither a path nor a Hugging Face model with a {WEIGHTS_FILE} that you"
-            " may read; check the name"
-        ) from None
-    # The cache names a large file by its published checksum, but does not verify it.
-    if _SHA256.fullmatch(path.name):
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != path.name:
-                raise RunError(f"the download of {name} is damaged; delete {path} and try again")
+        path = Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:  # the HTTP client and Xet raise errors of their own
+        raise _explained(error, name, file, revision) from None
+    _verify(path, name)
     return path
+
+
+def _explained(error: Exception, name: str, file: str, revision: str | None) -> MstrainError:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+    # The cache remembers the files that a revision does not have.
+    if isinstance(error, errors.RemoteEntryNotFoundError) or (
+        is_offline and try_to_load_from_cache(name, file, revision=revision) is not None
+    ):
+        return MissingFileError(f"the Hugging Face model {name} has no {file}")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UsageError(f"the Hugging Face model {name} has no revision {revision}")
+    if isinstance(error, errors.GatedRepoError):
+        return UsageError(
+            f"the Hugging Face model {name} is gated; ask for access on its page, and log in with"
+            " `hf auth login`"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return UsageError(
+            f"{name} is neither a path nor a Hugging Face model that you may read; check the"
+            " name, or log in with `hf auth login` if the model is private"
+        )
+    if status == 401:
+        return UsageError("Hugging Face refuses your token; log in again with `hf auth login`")
+    if isinstance(error, OSError) and error.filename:
+        return RunError(
+            f"cannot write {error.filename}: {error.strerror}; set HF_HOME to another folder"
+        )
+    cause = (error.__cause__ or error) if is_offline else error
+    reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    return RunError(
+        f"cannot download {file} of {name} from Hugging Face ({reason}); check the connection and"
+        " try again, or give the path of a copy"
+    )
+
+
+def _verify(path: Path, name: str) -> None:
+    """Check a large file against its published SHA-256, which the library does not do.
+
+    The snapshot links to a blob of that name. The blob may link on to a file that is named by its
+    Xet hash, which looks like a SHA-256 and is not one. Without links there is no checksum.
+    """
+    if path.is_symlink() and _SHA256.fullmatch(published := path.readlink().name):
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != published:
+                raise RunError(
+                    f"the download of {name} is damaged; delete {path.resolve()} and try again"
+                )

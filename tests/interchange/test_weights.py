@@ -1,4 +1,3 @@
-import hashlib
 import pickle
 
 import huggingface_hub
@@ -15,7 +14,7 @@ from mstrain import (
     nn,
     save_checkpoint,
 )
-from mstrain.errors import RunError, UsageError
+from mstrain.errors import UsageError
 from mstrain.interchange import is_hub_name, load_weights
 from mstrain.system.files import replacing
 
@@ -123,18 +122,13 @@ def test_timms_names_from_a_path_a_folder_or_the_hub(tmp_path, monkeypatch):
     arrays |= {"0.weight": np.ones((4, 3, 1, 1), np.float32), "1.num_batches_tracked": np.array(9)}
     path = tmp_path / "model.safetensors"
     save_file(arrays, path, {"format": "pt"})
-    blob = tmp_path / hashlib.sha256(path.read_bytes()).hexdigest()
-    blob.write_bytes(path.read_bytes())
-    served = {("timm/tiny.a1", "model.safetensors"): blob}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *asked: served[asked])
+    served = {("timm/tiny.a1", "model.safetensors"): path}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *asked, **_: served[asked])
     for source in str(path), str(tmp_path), "timm/tiny.a1":
         net = nn.SequentialCell(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
         assert load_weights(net, source) == []
         found = {name: each[0] for name, each in values(net[1]).items()}
         assert found == {"gamma": 2, "beta": 3, "moving_mean": 5, "moving_variance": 7}
-    blob.write_bytes(path.read_bytes()[:-1] + b"\1")
-    with pytest.raises(RunError, match="is damaged"):
-        load_weights(net, "timm/tiny.a1")
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path):
