@@ -23,6 +23,7 @@ BLOCK_BYTES = 1 << 20
 ROWS_A_BLOCK = 2048
 """A wide table gets larger blocks, up to eight times, so that a column's share is worth a call."""
 SAMPLED_ROWS = 1000
+MIMALLOC_RESERVE_BYTES = 1 << 30
 
 
 class Blocks:
@@ -90,7 +91,18 @@ def _open(dialect: Dialect) -> Any:
             null_values=[""],
             strings_can_be_null=True,
         ),
+        _memory_pool(dialect),
     )
+
+
+def _memory_pool(dialect: Dialect) -> Any:
+    """Choose the allocator that needs less address space.
+
+    Arrow sets a whole block's bytes aside for each column, and then shrinks them. glibc does not
+    reuse the gaps that this leaves. mimalloc does, but starts with a large reserve.
+    """
+    is_wide = len(dialect.names) * _block_bytes(dialect) > MIMALLOC_RESERVE_BYTES
+    return pa.mimalloc_memory_pool() if is_wide else pa.default_memory_pool()
 
 
 def _without_blank_rows(block: Block) -> Block:
