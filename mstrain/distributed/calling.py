@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from tempfile import TemporaryFile
 from typing import Any, TypeAlias, TypeVar
 
-from mstrain.distributed.launcher import STOPPING_SIGNALS, Outcome, launch
+from mstrain.distributed.launcher import STOPPING_SIGNALS, JobExit, launch
 from mstrain.distributed.world import world
 from mstrain.errors import MstrainError, RunError, UsageError
 
@@ -32,7 +32,7 @@ _PROGRAM = (
 
 
 def call_on_ranks(work: Callable[[Tell], Value], ranks: int, hear: Tell) -> Value:
-    """Rank 0's result of `work(tell)`. What that rank passes to `tell`, `hear` gets here.
+    """Return rank 0's result of `work(tell)`. Its calls of `tell` reach `hear` in this process.
 
     The work, its messages and its result must pickle.
     """
@@ -72,7 +72,7 @@ def _received(connection: Connection) -> Any:
         raise EOFError from error
 
 
-def _failure(outcome: Outcome, error: BaseException | None) -> BaseException:
+def _failure(outcome: JobExit, error: BaseException | None) -> BaseException:
     if outcome.status - 128 in STOPPING_SIGNALS:
         return KeyboardInterrupt()
     if error is not None and not outcome.cause:
@@ -82,7 +82,7 @@ def _failure(outcome: Outcome, error: BaseException | None) -> BaseException:
 
 
 def serve(request: int, answers: int) -> None:
-    """A rank's whole life."""
+    """Run the pickled work as one rank."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the caller's results
     logging.getLogger("mstrain").addHandler(logging.NullHandler())  # the caller has shown these
     os.set_inheritable(answers, False)
@@ -107,11 +107,11 @@ def _tell(send: Tell, *message: Any) -> None:
 
 
 def _drop(_: Any) -> None:
-    """Only rank 0 is heard."""
+    """Discard a message of a rank other than 0."""
 
 
 def _portable(error: Exception) -> Exception:
-    """The error in a form that pickles, with its traceback if nobody raised it on purpose."""
+    """Return the error in a form that pickles. An unexpected one keeps its traceback."""
     if isinstance(error, MemoryError):
         return MemoryError("out of memory")
     if isinstance(error, MstrainError | OSError):

@@ -6,12 +6,11 @@ import mmap
 import os
 import signal
 import threading
-from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 from mstrain.errors import UsageError, install_command
+from mstrain.system import shared_memory
 
 JOB_VARIABLE = "MSTRAIN_JOB"
 COUNTER_BYTES = 8
@@ -20,22 +19,22 @@ COUNTER_BYTES = 8
 class Job(NamedTuple):
     name: str
     counters: int
-    """The descriptor of a file in which each rank counts the meetings that it has come to."""
+    """The descriptor of a file in which each rank counts the barriers that it has reached."""
     lifeline: int
     """The descriptor of a pipe that closes when the launcher ends."""
 
-    def spelt(self) -> str:
+    def encoded(self) -> str:
         return " ".join(map(str, self))
 
     @staticmethod
     def inherited() -> Job | None:
-        """The job that this process is a rank of. The rank's own children are not."""
+        """Return the job that this process is a rank of, and hide it from the rank's children."""
         if (text := os.environ.pop(JOB_VARIABLE, None)) is None:
             return None
         name, counters, lifeline = text.split()
         return Job(name, int(counters), int(lifeline))
 
-    def meetings(self) -> memoryview:
+    def barrier_counts(self) -> memoryview:
         return memoryview(mmap.mmap(self.counters, 0)).cast("q")
 
     def end_with_launcher(self) -> None:
@@ -53,16 +52,7 @@ class Job(NamedTuple):
         digest = 0x811C9DC5
         for byte in self.name.encode():
             digest = (digest ^ byte) * 0x01000193 % 2**32
-        for path in Path("/dev/shm").glob(f"mpich_*_{digest:x}_*"):
-            path.unlink(missing_ok=True)
-
-
-def unlink_shared_memory() -> None:
-    """Once all ranks have mapped MPICH's files they need no names, and so cannot be left behind."""
-    with suppress(OSError):
-        for mapping in Path("/proc/self/maps").read_text().splitlines():
-            if (path := mapping.split()[-1]).startswith("/dev/shm/mpich_"):
-                Path(path).unlink(missing_ok=True)
+        shared_memory.unlink(f"mpich_*_{digest:x}_*")
 
 
 def require_mpi() -> None:

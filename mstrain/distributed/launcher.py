@@ -17,6 +17,7 @@ from mstrain.distributed.job import COUNTER_BYTES, JOB_VARIABLE, Job, require_mp
 from mstrain.distributed.pmi import PmiServer
 from mstrain.distributed.resources import share_of_cores, share_of_gpus
 from mstrain.errors import UsageError
+from mstrain.system import shared_memory
 
 MOST_RANKS = 256
 POLL_SECONDS = 0.05
@@ -25,7 +26,7 @@ GRACE_SECONDS = 5.0
 SAVING_SECONDS = 8.0
 """How long the ranks may go on after a signal, to end a step and write a checkpoint."""
 ECHO_SECONDS = 1.0
-"""A launcher may pass on a signal that its child got too. Only a later one is meant anew."""
+"""A launcher may pass on a signal that its child got too. Only a later one is a second signal."""
 SHOWN_BYTES = 1 << 16
 FAILED = 1
 STOPPING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
@@ -33,9 +34,13 @@ LOCAL_ONLY = {"UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo"}
 """By default both libraries listen on every network interface."""
 ON_SHARED_CORES = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
 """Otherwise waiting ranks spin, which starves those that share their cores."""
+OUTER_JOB_PREFIXES = "PMI_", "PMI2_", "PMIX_", "MPIR_CVAR_PMI_", "HYDRA_", "OMPI_COMM_WORLD_"
+"""Variables of an srun or mpiexec around us. With them, MPICH would abort or join that job."""
+SHARED_BYTES_PER_RANK = 64 << 20
+"""MPICH and UCX need less. With less than this free, a crash may be for lack of shared memory."""
 
 
-class Outcome(NamedTuple):
+class JobExit(NamedTuple):
     status: int
     """0, the status of the rank that failed, or 128 plus the signal that stopped the launcher."""
     cause: str = ""
@@ -47,7 +52,7 @@ def launch(
     ranks: int,
     files: Sequence[int] = (),
     meanwhile: Callable[[], None] = lambda: None,
-) -> Outcome:
+) -> JobExit:
     """Run the command as that many ranks, each on its share of the cores and on its own GPU.
 
     Rank 0 has this process's standard input and error. What another rank writes to its standard
@@ -92,7 +97,7 @@ class _Launch:
         self._job = Job(f"mstrain-{secrets.token_hex(8)}", counters.fileno(), pipe[0])
         self._inherited = self._job.counters, self._job.lifeline, *files
         stack.callback(self._job.remove_shared_memory)
-        self._meetings = self._job.meetings()
+        self._barriers = self._job.barrier_counts()
         self._server = stack.enter_context(closing(PmiServer(self._job.name, ranks)))
         self._logs = {rank: stack.enter_context(TemporaryFile()) for rank in range(1, ranks)}  # noqa: SIM115
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -105,8 +110,8 @@ class _Launch:
         crowded = {} if share.cores else ON_SHARED_CORES
         with self._server.connect() as connection:
             identity = {"PMI_FD": connection.fileno(), "PMI_RANK": rank, "PMI_SIZE": ranks}
-            environment = crowded | dict(os.environ) | LOCAL_ONLY | share.environment
-            environment |= share_of_gpus(rank, ranks) | {JOB_VARIABLE: self._job.spelt()}
+            environment = crowded | _inherited_environment() | LOCAL_ONLY | share.environment
+            environment |= share_of_gpus(rank, ranks) | {JOB_VARIABLE: self._job.encoded()}
             return subprocess.Popen(
                 command,
                 env=environment | {name: str(value) for name, value in identity.items()},
@@ -117,16 +122,16 @@ class _Launch:
                 preexec_fn=share.bind,
             )
 
-    def supervise(self, signals: list[int], meanwhile: Callable[[], None]) -> Outcome:
+    def supervise(self, signals: list[int], meanwhile: Callable[[], None]) -> JobExit:
         culprit, deadline = None, float("inf")
-        told: float | None = None
+        signalled: float | None = None
         while monotonic() < deadline:
             self._server.serve(POLL_SECONDS)
             meanwhile()
-            if signals and told is None:
-                told, deadline = monotonic(), min(deadline, monotonic() + SAVING_SECONDS)
+            if signals and signalled is None:
+                signalled, deadline = monotonic(), min(deadline, monotonic() + SAVING_SECONDS)
                 self._send(signals[0])
-            if told is not None and monotonic() < told + ECHO_SECONDS:
+            if signalled is not None and monotonic() < signalled + ECHO_SECONDS:
                 del signals[1:]
             elif signal.SIGINT in signals[1:]:
                 break
@@ -136,40 +141,42 @@ class _Launch:
             if None not in statuses or (culprit is not None and not self._may_go_on(statuses)):
                 break
         first = self._processes[0].poll()
-        if told is not None:
-            has_spoken = first and not _was_killed(first)
-            return Outcome(128 + signals[0], "" if has_spoken else "interrupted")
-        return Outcome(0) if culprit is None else self._outcome(culprit, first)
+        if signalled is not None:
+            has_shown_error = first and not _was_killed(first)
+            return JobExit(128 + signals[0], "" if has_shown_error else "interrupted")
+        return JobExit(0) if culprit is None else self._outcome(culprit, first)
 
     def _culprit(self, statuses: Sequence[int | None]) -> int | None:
-        """A rank that has failed, or that has ended while others wait for it."""
+        """Return a rank that has failed, or that has ended while others wait for it."""
         ended = {rank: status for rank, status in enumerate(statuses) if status is not None}
         killed = [rank for rank, status in ended.items() if _was_killed(status)]
         failed = [rank for rank, status in ended.items() if status]
-        missed = [rank for rank in ended if self._meetings[rank] < max(self._meetings)]
+        missed = [rank for rank in ended if self._barriers[rank] < max(self._barriers)]
         return next(iter(killed + failed + missed), None)
 
     def _may_go_on(self, statuses: Sequence[int | None]) -> bool:
         """Whether rank 0 can still get anywhere: it runs, and waits for no rank that has ended."""
         return statuses[0] is None and all(
-            not _was_killed(status) and self._meetings[rank] >= self._meetings[0]
+            not _was_killed(status) and self._barriers[rank] >= self._barriers[0]
             for rank, status in enumerate(statuses)
             if status is not None
         )
 
-    def _outcome(self, culprit: int, first: int | None) -> Outcome:
+    def _outcome(self, culprit: int, first: int | None) -> JobExit:
         status = self._processes[culprit].returncode
         if status < 0:
             ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+            if -status in (signal.SIGBUS, signal.SIGSEGV):
+                ending += _shared_memory_advice(len(self._processes))
         elif first is not None and first > 0:
-            return Outcome(first)
+            return JobExit(first)
         elif status == 0:
             ending = "ended while the other ranks still needed it"
         else:
             ending = f"ended with status {status}"
-        words = _tail(self._logs[culprit]) if culprit else ""
-        cause = f"rank {culprit} {ending}" + (f":\n{words}" if words else "")
-        return Outcome(max(status, FAILED), cause)
+        errors = _tail(self._logs[culprit]) if culprit else ""
+        cause = f"rank {culprit} {ending}" + (f":\n{errors}" if errors else "")
+        return JobExit(max(status, FAILED), cause)
 
     def _send(self, number: int) -> None:
         for process in self._processes:
@@ -180,6 +187,21 @@ class _Launch:
         self._send(signal.SIGKILL)
         for process in self._processes:
             process.wait()
+
+
+def _inherited_environment() -> dict[str, str]:
+    return {key: text for key, text in os.environ.items() if not key.startswith(OUTER_JOB_PREFIXES)}
+
+
+def _shared_memory_advice(ranks: int) -> str:
+    """MPI's shared files are sparse, so a full folder shows only as a crash on a later write."""
+    free, wanted = shared_memory.free_bytes(), ranks * SHARED_BYTES_PER_RANK
+    if free is None or free >= wanted:
+        return ""
+    return (
+        f", probably because {shared_memory.FOLDER} is full: it has {free >> 20} MiB free. Make"
+        f" room for {wanted >> 20} MiB there; for Docker, pass --shm-size={wanted >> 20}m"
+    )
 
 
 def _was_killed(status: int) -> bool:

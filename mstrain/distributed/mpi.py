@@ -6,7 +6,7 @@ from mstrain.core.dtypes import Array, uint8
 
 
 class MpiCommunicator:
-    """What is only moved goes as bytes, since MPI has no bfloat16."""
+    """Data that is not summed is sent as bytes, since MPI has no bfloat16."""
 
     def __init__(self, group: Any) -> None:
         self._group = group

@@ -8,7 +8,7 @@ from mstrain.errors import RunError, UsageError, install_command
 
 
 class NcclCommunicator:
-    """All ranks of the MPI `group` make theirs together, and before any stream is capturing."""
+    """All ranks of the MPI `group` must construct this together, before any stream capture."""
 
     def __init__(self, group: Any) -> None:
         self._cuda, self._nccl = import_module("cupy.cuda"), import_module("cupy.cuda.nccl")

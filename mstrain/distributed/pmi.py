@@ -25,7 +25,7 @@ class PmiServer:
         }
 
     def connect(self) -> socket.socket:
-        """The end that a new rank is to inherit."""
+        """Return the socket that a new rank inherits."""
         ours, theirs = socket.socketpair()
         self._selector.register(ours, selectors.EVENT_READ, (ours, bytearray()))
         return theirs

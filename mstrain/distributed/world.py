@@ -16,11 +16,12 @@ from zlib import crc32
 import numpy as np
 
 from mstrain.compiler.sharding import Communicator
-from mstrain.distributed.job import Job, require_mpi, unlink_shared_memory
+from mstrain.distributed.job import Job, require_mpi
 from mstrain.distributed.mpi import MpiCommunicator
 from mstrain.distributed.nccl import NcclCommunicator
 from mstrain.distributed.resources import share_of_cores, share_of_gpus
 from mstrain.errors import MstrainError, RunError, UsageError
+from mstrain.system import shared_memory
 from mstrain.system.resources import allowed_cores
 
 Value = TypeVar("Value")
@@ -43,11 +44,11 @@ class World:
         """
 
     def all_gather(self, value: Value, purpose: str = "gathers values") -> list[Value]:
-        """Every rank's value, which must be one that pickles."""
+        """Return every rank's value, which must pickle."""
         return [value]
 
     def broadcast(self, value: Value, purpose: str = "shares a value") -> Value:
-        """Rank 0's value."""
+        """Return rank 0's value."""
         return self.all_gather(value if self.rank == 0 else None, purpose)[0]  # type: ignore[return-value]
 
     def decide(self, function: Callable[[], Value], purpose: str) -> Value:
@@ -63,11 +64,11 @@ class World:
         return cast("Value", result if self.rank == 0 else shared)
 
     def communicator(self, ranks: tuple[int, ...], on_gpu: bool) -> Communicator:
-        """Only the given ranks call this."""
+        """Return a communicator among the given ranks. Only they call this."""
         raise RunError("one process has no other ranks to communicate with")
 
     def fail(self, show: Callable[[], object], status: int) -> NoReturn:
-        """Any one rank may call this."""
+        """Show an error and end all ranks. One rank alone may call this."""
         show()
         sys.exit(status)
 
@@ -77,8 +78,8 @@ class MpiWorld(World):
         require_mpi()
         self._job = Job.inherited()
         self.rank, self.size = int(os.environ.get("PMI_RANK", 0)), size
-        self._meetings = self._job.meetings() if self._job else None
-        self._count_meeting()
+        self._barrier_counts = self._job.barrier_counts() if self._job else None
+        self._count_barrier()
         if self._job:
             self._job.end_with_launcher()
         # MPI_Finalize waits for all ranks, which would keep one that has failed from ending.
@@ -94,7 +95,7 @@ class MpiWorld(World):
         self._communicators: dict[tuple[tuple[int, ...], bool], Communicator] = {}
         self._sent, self._received = np.zeros((2, 2), np.int64)
         self._all.Barrier()
-        unlink_shared_memory()
+        shared_memory.unlink_mapped("mpich_*")  # all ranks have mapped them; leave none behind
         for name in SIZE_VARIABLES:  # so that the rank's own children do not try to join
             os.environ.pop(name, None)
         if not self._job:
@@ -102,7 +103,7 @@ class MpiWorld(World):
             self._end_together()
 
     def meet(self, purpose: str) -> None:
-        self._count_meeting()
+        self._count_barrier()
         digest = crc32(purpose.encode())
         self._sent[:] = digest, -digest
         self._all.Allreduce(self._sent, self._received, self._mpi.MAX)
@@ -126,7 +127,7 @@ class MpiWorld(World):
         return self._communicators[ranks, on_gpu]
 
     def fail(self, show: Callable[[], object], status: int) -> NoReturn:
-        if self._job:  # the launcher ends the others, and shows one rank's words
+        if self._job:  # the launcher ends the others, and shows one rank's error
             super().fail(show, status)
         time.sleep(TURN_SECONDS * 2 * self.rank / (self.rank + 1))
         show()
@@ -140,23 +141,23 @@ class MpiWorld(World):
         self._all.Abort(status)
         os._exit(status)
 
-    def _count_meeting(self) -> None:
-        """By these counts the launcher sees that ranks wait for one that has ended."""
-        if self._meetings is not None:
-            self._meetings[self.rank] += 1
+    def _count_barrier(self) -> None:
+        """These counts show the launcher when ranks wait for one that has ended."""
+        if self._barrier_counts is not None:
+            self._barrier_counts[self.rank] += 1
 
     def _take_share(self) -> None:
         """Divide the cores among the ranks that were not bound to different ones."""
         here = self._mpi.Get_processor_name(), allowed_cores()
-        places = self._all.allgather(here)
-        sharing = [rank for rank, place in enumerate(places) if place == here]
-        local = [rank for rank, place in enumerate(places) if place[0] == here[0]]
+        everywhere = self._all.allgather(here)
+        sharing = [rank for rank, there in enumerate(everywhere) if there == here]
+        local = [rank for rank, there in enumerate(everywhere) if there[0] == here[0]]
         share = share_of_cores(sharing.index(self.rank), len(sharing))
         share.bind()
         os.environ.update(share.environment | share_of_gpus(local.index(self.rank), len(local)))
 
     def _end_together(self) -> None:
-        """mpiexec would wait for ever for the others, if one rank raised or exited."""
+        """Abort all ranks when one raises or exits, since mpiexec would wait for ever."""
         usual = sys.excepthook
 
         def on_exception(kind: type[BaseException], *details: Any) -> None:
@@ -186,7 +187,7 @@ def is_rank() -> bool:
 
 @cache
 def world() -> World:
-    """The ranks of this job, joined on first use. Without others, a world of one.
+    """Return this job's ranks, joining them on first use. A lone process is a world of one.
 
     Call it before anything is compiled, since it may narrow the cores and GPUs to this rank's.
     """
@@ -194,7 +195,7 @@ def world() -> World:
 
 
 def joined() -> World:
-    """The ranks, if this process has joined any. It never joins them."""
+    """Return the ranks if this process has joined them already, and else a world of one."""
     return world() if world.cache_info().currsize else World()
 
 

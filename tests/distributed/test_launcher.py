@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mstrain.distributed import Outcome, launch, resources
+from mstrain.distributed import JobExit, launch, resources
 from mstrain.errors import UsageError
 from tests.distributed import ranks
 
@@ -116,10 +116,27 @@ def test_ranks_share_the_machine_and_open_no_port(command, monkeypatch):
     assert set(cores[0]).isdisjoint(cores[1]) or len(resources.allowed_cores()) == 1
 
 
+def test_ranks_start_inside_another_launchers_job(monkeypatch):
+    outer = {"PMIX_NAMESPACE": "slurm.pmix.7.0", "PMI_SPAWNED": "1", "SLURM_STEP_NUM_TASKS": "1"}
+    for name, value in outer.items():
+        monkeypatch.setenv(name, value)
+    script = "from mstrain.distributed import world; assert world().all_gather(7) == [7, 7]"
+    assert launch([sys.executable, "-c", script], 2) == JobExit(0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGBUS, signal.SIGSEGV])
+@pytest.mark.parametrize("free", [1 << 20, 1 << 30])
+def test_a_crash_is_put_down_to_shared_memory_only_if_that_is_short(monkeypatch, number, free):
+    monkeypatch.setattr("mstrain.system.shared_memory.free_bytes", lambda: free)
+    _, cause = launch(["sh", "-c", f"ulimit -c 0; kill -{number} $$"], 2)
+    assert f"signal {number}" in cause
+    assert ("/dev/shm is full: it has 1 MiB free" in cause) == (free == 1 << 20)
+
+
 def test_cores_and_gpus_are_divided_equally(monkeypatch):
     monkeypatch.delenv("MSTRAIN_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2, 10)))
-    monkeypatch.setattr("mstrain.backends.cpu.machine.quota_cores", lambda _: 64)
+    monkeypatch.setattr("mstrain.system.cgroups.core_limits", lambda: [64])
     shares = [resources.share_of_cores(place, 3) for place in range(3)]
     assert [share.cores for share in shares] == [[2, 3], [4, 5], [6, 7]]
     assert {share.environment["MSTRAIN_THREADS"] for share in shares} == {"2"}
@@ -132,7 +149,7 @@ def test_cores_and_gpus_are_divided_equally(monkeypatch):
 
 
 def test_a_command_that_uses_no_mpi_and_one_that_cannot_start():
-    assert launch(["true"], 3) == Outcome(0)
+    assert launch(["true"], 3) == JobExit(0)
     with pytest.raises(FileNotFoundError):
         launch(["no-such-program"], 2)
     with pytest.raises(UsageError, match="1 to 256 ranks, not 0"):
