@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from mstrain.core import primitives
 from mstrain.core.dispatch import Primitive
@@ -13,12 +13,24 @@ from mstrain.core.graph import Origin
 from mstrain.core.scope import scope
 from mstrain.core.tensor import Tensor
 
+Backward: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
+"""Maps a function's results and their gradients to a gradient, or None, for each input."""
+
 
 class Record(NamedTuple):
     primitive: Primitive
     inputs: tuple[Tensor, ...]
     params: dict[str, Any]
     result: Tensor
+    origin: Origin
+
+
+class CustomRecord(NamedTuple):
+    """A function with any number of results, which `backward` differentiates as a whole."""
+
+    backward: Backward
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
     origin: Origin
 
 
@@ -32,7 +44,13 @@ class Tape:
     def __init__(self, sources: Iterable[Tensor]) -> None:
         self.sources = [source.value() for source in sources]
         self._dependent = {source for source in self.sources if source.dtype in FLOATS}
-        self._records: list[Record] = []
+        self._records: list[Record | CustomRecord] = []
+
+    def __copy__(self) -> Tape:
+        other = Tape(())
+        other.sources, other._dependent = self.sources, set(self._dependent)
+        other._records = list(self._records)
+        return other
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -50,6 +68,11 @@ class Tape:
             origin = scope.origin if result.node is None else result.node.origin
             self._dependent.add(result)
             self._records.append(Record(primitive, inputs, params, result, origin))
+
+    def record_custom(self, record: CustomRecord) -> None:
+        if not self._dependent.isdisjoint(record.inputs):
+            self._dependent.update(each for each in record.results if each.dtype in FLOATS)
+            self._records.append(record)
 
     def reaches(self, output: Tensor) -> bool:
         """Whether the output was computed from a source."""
@@ -73,7 +96,11 @@ class Tape:
                 if self.reaches(output):
                     accumulate(output.value(), seed.value())
             while self._records:
-                primitive, inputs, params, result, origin = self._records.pop()
+                if isinstance(record := self._records.pop(), CustomRecord):
+                    for tensor, part in self._custom_gradients(record, totals):
+                        accumulate(tensor, part)
+                    continue
+                primitive, inputs, params, result, origin = record
                 self._dependent.discard(result)
                 if (grad := totals.pop(result, None)) is None:
                     continue
@@ -82,7 +109,32 @@ class Tape:
                     if tensor in self._dependent:
                         part = primitive.gradient(position, grad, result, *inputs, **params)
                         accumulate(tensor, part)
-            return [
+            found = [
                 totals[source] if source in totals else primitives.full_like(source, 0)
                 for source in self.sources
             ]
+        return found if scope.hook is None else scope.hook.after_backward(self, found)
+
+    def _custom_gradients(
+        self, record: CustomRecord, totals: dict[Tensor, Tensor]
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        self._dependent.difference_update(record.results)
+        if totals.keys().isdisjoint(record.results):
+            return []
+        scope.origin = record.origin._replace(backward=True)
+        seeds = [
+            totals.pop(x) if x in totals else primitives.full_like(x, 0) for x in record.results
+        ]
+        pairs = zip(record.inputs, record.backward(record.results, seeds), strict=True)
+        return [(tensor, part) for tensor, part in pairs if tensor in self._dependent]
+
+
+def custom_gradient(
+    inputs: Sequence[Tensor], results: Sequence[Tensor], backward: Backward
+) -> list[Tensor]:
+    """Return copies of `results` whose gradients reach `inputs` through `backward` alone."""
+    with scope.changed(tapes=()):  # the hook still sees where the copies come from
+        copies = [Tensor(result) for result in results]
+    for tape in scope.tapes:
+        tape.record_custom(CustomRecord(backward, inputs, copies, scope.origin))
+    return copies

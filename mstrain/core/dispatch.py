@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -49,30 +49,28 @@ class Primitive(ABC):
         return None
 
     def labels(self, result: Shape, /, *inputs: Shape, **params: Any) -> Labels:
-        """Along which axes the work can be shared among devices. By default, along none."""
+        """Label the axes along which the operation can be sharded. By default there are none."""
         return Labels([(None,) * len(shape) for shape in inputs], (None,) * len(result))
 
     def on_part(self, part: Part, /, *inputs: Tensor, **params: Any) -> Tensor:
-        """One device's part of the result, from its parts of the inputs and the whole's params."""
+        """Compute one device's shard of the result. `params` are the unsharded operation's."""
         return self.apply(inputs, (params | {"shape": part.shape}) if "shape" in params else params)
 
     def __call__(self, *inputs: Operand, **params: Any) -> Tensor:
         return self.apply(tuple(map(as_tensor, inputs)), params)
 
     def apply(self, inputs: tuple[Tensor, ...], params: dict[str, Any]) -> Tensor:
-        """Execute or trace the primitive on exactly these inputs, and tell the tapes."""
+        """Execute or trace the primitive on these inputs, with no promotion, and record it."""
         try:
             spec = self.infer(*inputs, **params)
         except ShapeError as error:
             raise ShapeError(f"{self.name}: {error}") from None
-        if scope.trace is None:
+        if (trace := scope.trace) is None:
             arrays = [tensor.resident() for tensor in inputs]
             result = Tensor.wrap(executor.active().run(self, arrays, params, spec))
         else:
-            result = scope.trace.append(self, inputs, params, spec)
-        for tape in scope.tapes:
-            tape.record(self, inputs, params, result)
-        return result
+            result = trace.append(self, inputs, params, spec)
+        return record(self, inputs, params, result)
 
 
 class External(Primitive):
@@ -81,7 +79,7 @@ class External(Primitive):
     has_kernels = False
 
     def orders(self, given: Sequence[Order], **params: Any) -> tuple[Order, ...]:
-        """The dense layouts of the inputs and then the result, given those the inputs come in."""
+        """Choose dense layouts for the inputs and then the result, given the inputs' own."""
         return (*given, given[0])
 
     @abstractmethod
@@ -89,25 +87,50 @@ class External(Primitive):
         """Fill the last array from the others. All are flat, and on the program's device."""
 
 
+class Hook(Protocol):
+    """Sees, and may replace, the results of primitives, cells and differentiations."""
+
+    def after_primitive(
+        self, primitive: Primitive, inputs: tuple[Tensor, ...], params: Any, result: Tensor
+    ) -> Tensor: ...
+
+    def call_cell(
+        self, name: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def after_backward(self, tape: Any, gradients: list[Tensor]) -> list[Tensor]: ...
+
+
+def record(
+    primitive: Primitive, inputs: tuple[Tensor, ...], params: dict[str, Any], result: Tensor
+) -> Tensor:
+    """Report an operation to the hook and the tapes, and return the result to go on with."""
+    if (hook := scope.hook) is not None:
+        result = hook.after_primitive(primitive, inputs, params, result)
+    for tape in scope.tapes:
+        tape.record(primitive, inputs, params, result)
+    return result
+
+
 def as_tensor(value: Operand) -> Tensor:
-    """An immutable tensor: a parameter gives its present value."""
+    """Convert to an immutable tensor. A parameter gives its present value."""
     return value.value() if isinstance(value, Tensor) else Tensor(value)
 
 
 def as_float(tensor: Tensor) -> Tensor:
-    """Whole numbers and booleans as float32, for a formula in which they would wrap around."""
+    """Convert integers and booleans to float32, and leave floats alone."""
     return tensor if tensor.dtype in FLOATS else tensor.astype(float32)
 
 
 def cast_for(operation: str, tensor: Tensor) -> Tensor:
-    """The tensor in the precision that the enclosing cell asks of this operation."""
+    """Cast a float tensor to the precision that the enclosing cell sets for this operation."""
     if scope.precision is None or tensor.dtype not in FLOATS:
         return tensor
     return tensor.astype(scope.precision(operation) or tensor.dtype)
 
 
 def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
-    """The operands as tensors of one dtype, in the enclosing cell's precision."""
+    """Promote the operands to tensors of one dtype, in the enclosing cell's precision."""
     values: list[Any] = []
     numbers, dtypes = [], set()
     for operand in operands:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from mstrain.core import primitives
-from mstrain.core.dispatch import as_tensor
+from mstrain.core.dispatch import as_tensor, record
 from mstrain.core.dtypes import Array
 from mstrain.core.scope import edits, scope
 from mstrain.core.shapes import Order, aligned_empty, inverse
@@ -19,8 +19,10 @@ from mstrain.errors import ShapeError, UsageError
 Held = TypeVar("Held")
 
 
-class Loan(NamedTuple):
-    terms: Hashable
+class ResidentBuffer(NamedTuple):
+    """A parameter's value in the memory and layout in which programs update it."""
+
+    key: Hashable
     held: Any
     fetch: Callable[[Any], Array]
 
@@ -33,13 +35,15 @@ class Parameter(Tensor):
     """
 
     generation: ClassVar[int] = 0
-    """Advances whenever memory that `lend` handed out must no longer be used."""
+    """Advances whenever a resident buffer becomes stale."""
+    container_path: str | None = ""
+    """The path at which a list, tuple or dict holds it; None if it is a cell's attribute."""
 
     def __init__(
         self, default_input: Operand, name: str | None = None, requires_grad: bool = True
     ) -> None:
         value = Tensor(default_input)
-        self._value: Tensor | Loan = value
+        self._value: Tensor | ResidentBuffer = value
         self.shape, self.dtype, self.node = value.shape, value.dtype, None
         self.name = name or ""
         self._requires_grad = requires_grad
@@ -66,7 +70,7 @@ class Parameter(Tensor):
         """The present value, which later changes leave alone."""
         if scope.trace is not None:
             return scope.trace.read(self)
-        if isinstance(self._value, Loan):
+        if isinstance(self._value, ResidentBuffer):
             self._replace(self._peek())
         assert isinstance(self._value, Tensor)
         return self._value
@@ -100,40 +104,39 @@ class Parameter(Tensor):
         else:
             self._replace(Tensor.wrap(value._values()))
         if before is not None:
-            for tape in scope.tapes:
-                tape.record(primitives.identity, (before,), {}, self.value())
+            record(primitives.identity, (before,), {}, self.value())
         return self
 
-    def lend(
-        self, terms: Hashable, place: Callable[[Array], Held], fetch: Callable[[Held], Array]
+    def resident_buffer(
+        self, key: Hashable, place: Callable[[Array], Held], fetch: Callable[[Held], Array]
     ) -> Held:
-        """The value in a form that a program may update, until `generation` moves.
+        """Return a buffer with the value, which a program may update until `generation` moves.
 
-        `place` copies the value to that form, and `fetch` reads it back when somebody asks.
-        Programs that name the same terms share one copy, and the parameter keeps no other.
+        `place` copies the value into a buffer, and `fetch` reads it back.
+        Programs with the same key share the buffer, which is the only copy of the value.
         """
-        if not (isinstance(self._value, Loan) and self._value.terms == terms):
-            self._value = Loan(terms, place(self.array()), fetch)
+        if not (isinstance(self._value, ResidentBuffer) and self._value.key == key):
+            self._value = ResidentBuffer(key, place(self.array()), fetch)
         held: Held = self._value.held
         return held
 
     def storage(self, order: Order) -> Array:
-        """A loan of the host's memory, dense in the given layout."""
+        """Return a resident buffer on the host, dense in the given layout."""
 
         def place(values: Array) -> Array:
             dense = aligned_empty(values.transpose(order).shape, self.dtype)
             dense[...] = values.transpose(order)
             return dense.transpose(inverse(order))
 
-        return self.lend(order, place, np.asarray)
+        return self.resident_buffer(order, place, np.asarray)
 
     def _peek(self) -> Tensor:
         """The value, in memory that a program may still change."""
         value = self._value
-        return Tensor.wrap(value.fetch(value.held)) if isinstance(value, Loan) else value
+        return Tensor.wrap(value.fetch(value.held)) if isinstance(value, ResidentBuffer) else value
 
     def _replace(self, value: Tensor) -> None:
-        Parameter.generation += isinstance(self._value, Loan)
+        Parameter.generation += isinstance(self._value, ResidentBuffer)
         self._value = value
 
     def __getstate__(self) -> dict[str, Any]:

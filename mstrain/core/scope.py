@@ -1,4 +1,4 @@
-"""What the running thread is in the middle of: tracing, differentiating, inside which cell."""
+"""The running thread's state: the active trace, tapes and hook, and the enclosing cell."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mstrain.core.dtypes import DType
 from mstrain.core.graph import Origin
+from mstrain.errors import TraceError
 
 if TYPE_CHECKING:
     from mstrain.core.autodiff import Tape
+    from mstrain.core.dispatch import Hook
     from mstrain.core.parameter import Parameter
     from mstrain.core.tensor import Tensor
     from mstrain.core.tracing import Trace
@@ -28,6 +30,7 @@ PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
 class Scope(threading.local):
     trace: Trace | None = None
     tapes: tuple[Tape, ...] = ()
+    hook: Hook | None = None
     origin: Origin = Origin()
     precision: Precision | None = None
     journals: tuple[dict[Parameter, Tensor], ...] = ()
@@ -49,7 +52,7 @@ class Scope(threading.local):
 class EditCounter:
     """Counts changes to cells' and parameters' attributes, on which graphs may depend.
 
-    While the count stands still, no graph needs to look at those attributes again.
+    While the count is unchanged, guards on those attributes need not be checked.
     """
 
     count = 0
@@ -65,3 +68,10 @@ def user_line() -> str:
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def escaped_error() -> TraceError:
+    return TraceError(
+        f"{user_line()}: this tensor was kept from inside a compiled function and has no values;"
+        " return it from that function instead"
+    )

@@ -22,7 +22,7 @@ from mstrain.core.dtypes import (
 )
 from mstrain.core.executor import DLPACK_HOST, DeviceArray, active, imported
 from mstrain.core.graph import Node
-from mstrain.core.scope import scope, user_line
+from mstrain.core.scope import escaped_error, scope, user_line
 from mstrain.core.shapes import Axes, Shape, Spec, axes_of, axis_of
 from mstrain.errors import ShapeError, TraceError
 
@@ -58,9 +58,10 @@ class Tensor:
         if isinstance(input_data, Tensor):
             source = input_data.astype(input_data.dtype if dtype is None else dtype)
             # Recorded as a copy, so that a gradient passes through as it does through a cast.
-            vars(self).update(vars(source))
-            for tape in scope.tapes:
-                tape.record(primitives.identity, (source,), {}, self)
+            self.shape, self.dtype, self.node = source.shape, source.dtype, source.node
+            if source.node is None:
+                self._array = source._values()
+            dispatch.record(primitives.identity, (source,), {}, self)
             return
         with np.errstate(over="ignore"):
             array = np.array(input_data, None if dtype is None else as_dtype(dtype))
@@ -108,12 +109,17 @@ class Tensor:
         """The tensor itself. A Parameter gives its present value."""
         return self
 
+    def detached(self) -> Tensor:
+        """Return a new tensor with the same values, which no tape links to this one."""
+        tensor = self.value()
+        return Tensor.wrap(tensor._array if tensor.node is None else tensor.node)
+
     def array(self) -> Array:
         """The values on the host, shared and in any layout. Callers must not change them."""
         if self.node is None:
             return self._array.host() if isinstance(self._array, DeviceArray) else self._array
         if scope.trace is None:
-            raise tracing.escaped_error()
+            raise escaped_error()
         raise TraceError(
             f"{user_line()}: a tensor's values are not known while a graph is being built."
             " Choose with ops.where instead of `if`, return the tensor to look at it,"
@@ -121,7 +127,7 @@ class Tensor:
         )
 
     def resident(self) -> Array:
-        """The values for the active executor, and nobody else: those on its device stay there."""
+        """Return the values for the active executor. Those on its device are not downloaded."""
         if self.node is not None:
             return self.array()
         if not isinstance(self._array, DeviceArray):
@@ -453,4 +459,4 @@ def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 # These modules are built on Tensor, and its methods are built on them.
-from mstrain.core import dispatch, indexing, precision, primitives, tracing  # noqa: E402
+from mstrain.core import dispatch, indexing, precision, primitives  # noqa: E402

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mstrain.core.graph import Graph, Node
-from mstrain.core.scope import scope, user_line
+from mstrain.core.scope import escaped_error, scope, user_line
 from mstrain.core.shapes import Spec
 from mstrain.core.tensor import Tensor
-from mstrain.errors import TraceError
 
 if TYPE_CHECKING:
     from mstrain.core.dispatch import Primitive
@@ -52,9 +51,7 @@ class Trace:
 
     def write(self, variable: Parameter, value: Tensor) -> None:
         node = self.graph.writes[variable] = self.node_of(value)
-        self._variables[variable] = Tensor.wrap(
-            node
-        )  # a new tensor, which no tape links to `value`
+        self._variables[variable] = Tensor.wrap(node)  # no tape links this tensor to `value`
 
     def node_of(self, tensor: Tensor) -> Node:
         """The tensor's node. One that has values becomes a constant, since it never changes."""
@@ -73,18 +70,11 @@ class Trace:
         return node
 
 
-def escaped_error() -> TraceError:
-    return TraceError(
-        f"{user_line()}: this tensor was kept from inside a compiled function and has no values;"
-        " return it from that function instead"
-    )
-
-
 @contextmanager
 def tracing() -> Iterator[Trace]:
     """Within the block, primitives and changes to variables are recorded and not carried out."""
     trace = Trace()
-    with scope.changed(trace=trace, tapes=()):
+    with scope.changed(trace=trace, tapes=(), hook=None):
         yield trace
 
 

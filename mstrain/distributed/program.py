@@ -41,7 +41,9 @@ class ShardedProgram:
             world().meet(self._purpose)
         if self._generation != Parameter.generation:
             for variable, part in self.share.parts.items():
-                variable.lend(id(part), partial(_place, part), partial(_fetch, variable.shape))
+                variable.resident_buffer(
+                    id(part), partial(_place, part), partial(_fetch, variable.shape)
+                )
             self._generation = Parameter.generation
         keys = self.share.input_keys
         outputs = self._program([x[key] if key else x for x, key in zip(inputs, keys, strict=True)])

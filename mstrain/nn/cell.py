@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from reprlib import recursive_repr
 from textwrap import indent
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -17,6 +17,8 @@ from mstrain.core.graph import Origin
 from mstrain.core.scope import Precision, scope
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
+from mstrain.nn import members
+from mstrain.nn.custom_gradient import call_with_bprop
 from mstrain.ops.arguments import flag
 from mstrain.runtime import parallel
 from mstrain.runtime.attribute_tracking import Observed
@@ -51,7 +53,7 @@ def cast_floats(tree: Any, dtype: DType) -> Any:
 
 
 class _PathView:
-    """Like a read-only property, except that a subclass may use the name for something else."""
+    """A read-only property that a subclass may shadow with an attribute of its own."""
 
     def __get__(self, cell: Cell | None, _: type) -> str:
         return "" if cell is None else cell._path
@@ -60,8 +62,8 @@ class _PathView:
 class Cell(Observed):
     """A computation with parameters. Subclasses set up in `__init__` and compute in `construct`.
 
-    Parameters and cells that are assigned as attributes belong to the cell. With `auto_prefix`,
-    a child's parameters are renamed to their attribute paths.
+    Parameters and cells that are attributes, or items of lists, tuples and dicts that are, belong
+    to the cell. With `auto_prefix`, a child's parameters are renamed to their paths.
 
     >>> class Scale(Cell):
     ...     def __init__(self):
@@ -89,10 +91,18 @@ class Cell(Observed):
     casting: Casting | None
     """None leaves the precision to the enclosing cell."""
     graph_cache: GraphCache
+    bprop: Callable[..., Any] | None = None
+    """A subclass may define `bprop(self, *inputs, out, dout)` to give its own gradients."""
+    hook_name: Any = None
+    """What the active hook knows the cell as. It is told of no call of a cell that has none."""
+    container_path: str | None = ""
+    """The path at which a list, tuple or dict holds the cell; None if it is an attribute."""
+    _owns_containers = True
     _shard_strategy: Strategy | None = None
     _auto_prefix: bool
     _path: str
-    _members: tuple[tuple[str, Cell | Parameter | ParameterTuple], ...]
+    _members: tuple[tuple[str, members.Member | None], ...]
+    """In the order of assignment. None stands for a list, tuple or dict."""
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         cell = super().__new__(cls)
@@ -152,13 +162,18 @@ class Cell(Observed):
         if casting is not None:
             scope.precision = casting.precision
         try:
+            forward = self.construct
+            if scope.tapes and self.bprop is not None:
+                forward = partial(call_with_bprop, self)
+            if scope.hook is not None and self.hook_name is not None:
+                forward = partial(scope.hook.call_cell, self.hook_name, forward)
             if scope.strategy_devices and self._shard_strategy:
                 own = list(self.get_parameters(expand=False))
                 result = parallel.call_sharded(
-                    self._described(), self._shard_strategy, self.construct, (args, kwargs), own
+                    self._described(), self._shard_strategy, forward, (args, kwargs), own
                 )
             else:
-                result = self.construct(*args, **kwargs)
+                result = forward(*args, **kwargs)
             if type(result) is not Tensor:
                 result = as_results(result)
             if casting is not None and casting.result is not None:
@@ -216,7 +231,9 @@ class Cell(Observed):
         super().__setattr__(name, value)
         if isinstance(value, Cell | Parameter | ParameterTuple):
             self._members = tuple((dict(self._members) | {name: value}).items())
-            self._name_member(name, value)
+            members.name_attribute(self, name, value)
+        elif isinstance(value, members.CONTAINERS) and name not in ("_members", "casting"):
+            self._members = tuple((dict(self._members) | {name: None}).items())
         elif held is not None:
             self._forget(name)
 
@@ -240,76 +257,31 @@ class Cell(Observed):
         if name in dict(self._members):
             self._members = tuple(member for member in self._members if member[0] != name)
 
-    def _name_member(self, name: str, member: Cell | Parameter | ParameterTuple) -> None:
-        if isinstance(member, Parameter):
-            member.name = member.name or name
-        elif isinstance(member, ParameterTuple):
-            for position, parameter in enumerate(member):
-                parameter.name = parameter.name or f"{name}.{position}"
-        elif self._auto_prefix:
-            for path, cell in member.cells_and_names(name_prefix=name):
-                cell._path = path
-            for path, parameter in member.parameters_and_names(name):
-                parameter.name = path
-
     def name_cells(self) -> dict[str, Cell]:
         """The children by name, in the order of their assignment."""
-        return {name: member for name, member in self._members if isinstance(member, Cell)}
+        return {name: each for name, each, _ in members.members_of(self) if isinstance(each, Cell)}
 
     def cells(self) -> list[Cell]:
         """The children. One that was assigned under two names comes twice."""
-        return [member for _, member in self._members if isinstance(member, Cell)]
+        return list(self.name_cells().values())
 
     def cells_and_names(self, name_prefix: str = "") -> Iterator[tuple[str, Cell]]:
         """The cell and each descendant once, parents first, with their attribute paths."""
-        seen: set[int] = set()
-        pending: list[tuple[str, Cell]] = [(name_prefix, self)]
-        while pending:
-            path, cell = pending.pop()
-            if id(cell) not in seen:
-                seen.add(id(cell))
-                yield path, cell
-                children = reversed(cell.name_cells().items())
-                pending += [(_joined(path, name), child) for name, child in children]
+        return iter(members.walk_cells(self, name_prefix))
 
     def parameters_and_names(
         self, name_prefix: str = "", expand: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, with its attribute path; without `expand`, only the cell's own."""
-        cells = self.cells_and_names(name_prefix) if expand else [(name_prefix, self)]
-        members = [(_joined(path, name), each) for path, c in cells for name, each in c._members]
-        # A tuple often lists parameters that have a home elsewhere, which then names them.
-        homes = {each: path for path, each in reversed(members) if isinstance(each, Parameter)}
-        paths: dict[Parameter, str] = {}
-        for path, member in members:
-            if isinstance(member, Parameter):
-                paths.setdefault(member, homes[member])
-            elif isinstance(member, ParameterTuple):
-                for position, parameter in enumerate(member):
-                    paths.setdefault(parameter, homes.get(parameter, f"{path}.{position}"))
-        return ((path, parameter) for parameter, path in paths.items())
+        cells = members.walk_cells(self, name_prefix) if expand else [(name_prefix, self)]
+        return ((path, each) for each, path in members.parameter_paths(cells).items())
 
     def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
         """Each parameter once, statistics and frozen ones too."""
         return (parameter for _, parameter in self.parameters_and_names(expand=expand))
 
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
-        if recurse:
-            self._warn_of_strays()
         return [each for each in self.get_parameters(recurse) if each.requires_grad]
-
-    def _warn_of_strays(self) -> None:
-        """No error, since a plain list is also the way to keep a teacher or a parent out."""
-        members = set(self.get_parameters())
-        for _, cell in self.cells_and_names():
-            for name, value in object.__getattribute__(cell, "__dict__").items():
-                if any(each.requires_grad and each not in members for each in _held_plainly(value)):
-                    warnings.warn(
-                        f"{type(cell).__name__}.{name} is a plain {type(value).__name__}, so the"
-                        " weights in it do not belong to the network and are neither trained nor"
-                        " saved with it; if they should be, use nn.CellList or ParameterTuple",
-                        stacklevel=1,  # so that it shows once, whoever asks
-                    )
 
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [each for each in self.get_parameters(recurse) if not each.requires_grad]
@@ -331,6 +303,7 @@ class Cell(Observed):
         """The settings to show between the brackets of the cell's `repr`."""
         return ""
 
+    @recursive_repr()
     def __repr__(self) -> str:
         settings = self.extend_repr()
         children = [f"({name}): {cell!r}" for name, cell in self.name_cells().items()]
@@ -338,17 +311,3 @@ class Cell(Observed):
             return f"{type(self).__name__}({settings})"
         body = indent("\n".join(filter(None, [settings, *children])), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
-
-
-def _held_plainly(value: Any) -> Iterator[Parameter]:
-    """The parameters, and those of the cells, that are items of a list, tuple or dict."""
-    if type(value) in (list, tuple, dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, Parameter):
-                yield item
-            elif isinstance(item, Cell):
-                yield from item.get_parameters()
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name

@@ -64,6 +64,7 @@ class TrainOneStepCell(Cell):
         self.clip_norm = None if clip_norm is None else positive("clip_norm", clip_norm)
         self.micro_batches = count("micro_batches", micro_batches)
         self.after_update = after_update
+        self._has_learned = False
 
     def construct(self, *inputs: Any) -> Any:
         loss, gradients = self._differentiate(inputs, self.sens)
@@ -96,13 +97,13 @@ class TrainOneStepCell(Cell):
     def _gradients(self, inputs: Sequence[Any], sens: Tensor | float) -> tuple[Any, Any]:
         weights, is_traced = self.optimizer.parameters, scope.trace is not None
         # In pynative mode, a network may pass over a later batch by returning a constant.
-        must_depend = is_traced or "_has_learned" not in vars(self)
+        must_depend = is_traced or not self._has_learned
         gradient = Gradient(
             self.network, None, weights, sens_param=True, with_value=True, must_depend=must_depend
         )
         loss, gradients = gradient(*inputs, sens)
-        if not is_traced:
-            vars(self)["_has_learned"] = True
+        if must_depend and not is_traced:
+            self._has_learned = True
         return loss, [each.astype(widened(each.dtype)) for each in gradients]
 
     def _update(self, gradients: Sequence[Tensor]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from mstrain.core.scope import edits, user_line
 from mstrain.errors import TraceError
@@ -13,12 +14,14 @@ from mstrain.runtime.guards import same
 if TYPE_CHECKING:
     from mstrain.runtime.guard_builder import GuardBuilder
 
+Value = TypeVar("Value")
+
 ABSENT = object()
 """Stands for the value of a name that has none."""
 
 
 class Observation(threading.local):
-    survey: GuardBuilder | None = None
+    builder: GuardBuilder | None = None
 
 
 observation = Observation()
@@ -29,19 +32,19 @@ class Observed:
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         instance = super().__new__(cls)
-        if observation.survey is not None:
-            observation.survey.temporaries[id(instance)] = instance
+        if observation.builder is not None:
+            observation.builder.temporaries[id(instance)] = instance
         return instance
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
         def __getattribute__(self, name):
-            if observation.survey is None:
+            if observation.builder is None:
                 return object.__getattribute__(self, name)
             try:
                 return object.__getattribute__(self, name)
             finally:
-                observation.survey.note_read(self, name)
+                observation.builder.note_read(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._announce(name, value)
@@ -52,10 +55,10 @@ class Observed:
         object.__delattr__(self, name)
 
     def _announce(self, name: str, value: Any) -> None:
-        survey = observation.survey
-        if survey is None:
+        builder = observation.builder
+        if builder is None:
             edits.count += 1
-        elif id(self) not in survey.temporaries and not same(getattr(self, name, ABSENT), value):
+        elif id(self) not in builder.temporaries and not same(getattr(self, name, ABSENT), value):
             raise TraceError(
                 f"{user_line()}: this sets {type(self).__name__}.{name} while a graph is being"
                 " built, which the graph would not repeat. Keep state in a Parameter and change"
@@ -63,12 +66,19 @@ class Observed:
             )
 
 
+def guarded(subject: str, read: Callable[..., Value], *args: Any) -> Value:
+    """Return `read(*args)`. A graph that is being built holds only while that stays the same."""
+    if observation.builder is None:
+        return read(*args)
+    return cast(Value, observation.builder.watch(partial(read, *args), subject))
+
+
 def require(check: Callable[[int], None]) -> None:
     """Run `check`, which raises if the work cannot go on: now, or before each run of the graph.
 
     Its argument is the number of times that the coming work asks for it.
     """
-    if observation.survey is None:
+    if observation.builder is None:
         check(1)
     else:
-        observation.survey.guards.preconditions[check] += 1
+        observation.builder.guards.preconditions[check] += 1

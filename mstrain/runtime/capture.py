@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -30,11 +31,11 @@ class Capture(NamedTuple):
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
     """The graph's inputs are the tensors among the arguments, other than parameters."""
-    survey = GuardBuilder()
-    captured = _trace(survey, function, args, kwargs)
-    if guard := survey.guards.side_effect():
-        raise _side_effect_error(guard, survey, _line_of_side_effect(function, args, kwargs))
-    if survey.iterators and "next" in survey.builtins:
+    builder = GuardBuilder()
+    captured = _trace(builder, function, args, kwargs)
+    if guard := builder.guards.side_effect():
+        raise _side_effect_error(guard, builder, _line_of_side_effect(function, args, kwargs))
+    if builder.iterators and "next" in builder.builtins:
         raise TraceError(
             f"{user_line()}: this call takes values from an iterator, and a graph would use the"
             " first ones for ever. Pass them as arguments, or use pynative mode"
@@ -77,24 +78,24 @@ def _stand_ins(inputs: tuple[Any, ...]) -> Any:
 
 
 def _trace(
-    survey: GuardBuilder,
+    builder: GuardBuilder,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Capture:
-    outer = observation.survey
+    outer = observation.builder
     with tracing() as trace, scope.changed(journals=()):
         args, kwargs = map_tensors(
             lambda leaf: leaf if isinstance(leaf, Parameter) else trace.input(leaf.spec),
             (args, kwargs),
         )
         before = signature((args, kwargs)), list(map(id, tensors_in((args, kwargs))))
-        survey.include((function, *args, *kwargs.values()))
-        observation.survey = survey
+        builder.include((function, *args, *kwargs.values()))
+        observation.builder = builder
         try:
             result = as_results(function(*args, **kwargs))
         finally:
-            observation.survey = outer
+            observation.builder = outer
         if before != (signature((args, kwargs)), list(map(id, tensors_in((args, kwargs))))):
             raise TraceError(
                 f"{user_line()}: this call changes one of its arguments in place, which a graph"
@@ -102,37 +103,47 @@ def _trace(
             )
         for tensor in tensors_in(result):
             trace.output(tensor)
-    return Capture(trace.graph, survey.guards, result, (function, args, kwargs))
+    return Capture(trace.graph, builder.guards, result, (function, args, kwargs))
+
+
+class _SideEffectFound(BaseException):
+    """Ends the second trace. The user's `except Exception` must not catch it."""
 
 
 def _line_of_side_effect(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str:
-    """Trace once more, looking at the guards after each of the user's lines."""
-    survey, line, found = GuardBuilder(), user_line(), False
+    """Trace again, checking the guards after each of the user's lines, up to the offending one.
+
+    Python has no other way to tell which line changed a list. This runs only on the way to an
+    error, so a sound call pays nothing for it.
+    """
+    builder, line = GuardBuilder(), user_line()
 
     def step(frame: FrameType, _: str, __: Any) -> Any:
-        nonlocal line, found
+        nonlocal line
         generated = frame.f_code.co_filename == "<string>"  # as a named tuple's methods are
-        if found or generated or not survey.is_users(frame.f_globals.get("__name__")):
+        if generated or not builder.is_users(frame.f_globals.get("__name__")):
             return None
-        if not (found := survey.guards.side_effect() is not None):
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if builder.guards.side_effect():
+            raise _SideEffectFound
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         return step
 
     debugger = sys.gettrace()
     sys.settrace(step)
     try:
-        _trace(survey, function, args, kwargs)
-    except TraceError:
-        found = False  # the first trace left a tensor behind, on which this one stumbled
+        with suppress(Exception):  # the first trace changed the state, so this one may fail
+            _trace(builder, function, args, kwargs)
+    except _SideEffectFound:
+        return line
     finally:
         sys.settrace(debugger)
-    return line if found else user_line()
+    return user_line()
 
 
-def _side_effect_error(guard: Guard, survey: GuardBuilder, line: str) -> TraceError:
-    if any(guard is each for each in survey.guards.generators):
+def _side_effect_error(guard: Guard, builder: GuardBuilder, line: str) -> TraceError:
+    if any(guard is each for each in builder.guards.generators):
         return TraceError(
             f"{line}: this draws from {guard.subject} while a graph is being built, so every call"
             " would get the same numbers. Draw with mstrain's random operations, pass the numbers"

@@ -81,7 +81,7 @@ def planning_only() -> Iterator[None]:
 
 def starts_graph() -> bool:
     """Whether a call made now is compiled, as opposed to run or traced operation by operation."""
-    return _settings["mode"] == GRAPH_MODE and scope.trace is None and not scope.tapes
+    return _settings["mode"] == GRAPH_MODE and not (scope.trace or scope.tapes or scope.hook)
 
 
 def _known(device: str) -> str:

@@ -1,6 +1,6 @@
 """Finds the Python state that traced code can read, and puts a guard on each piece.
 
-Cells report their own reads. For everything else the survey follows references, starting from
+Cells report their own reads. For everything else the builder follows references, starting from
 the traced function: into containers, closures, the globals that the user's bytecode names, and
 those attributes of plain objects, classes and modules whose names that bytecode mentions.
 """
@@ -87,7 +87,7 @@ class GuardBuilder:
             self.include(attributes)
         else:
             read = partial(attributes.get, name, ABSENT)
-            self.include(self._watch(read, subject, self.guards.counted))
+            self.include(self.watch(read, subject, self.guards.counted))
 
     def is_users(self, module: str | None) -> bool:
         """Whether a module is the user's own, or from a package that defines one of the cells."""
@@ -103,7 +103,7 @@ class GuardBuilder:
             self._pending.append(type(value))
         elif isinstance(value, Parameter):
             subject = f"requires_grad of {value.name!r}"
-            self._watch(partial(getattr, value, "requires_grad"), subject, self.guards.counted)
+            self.watch(partial(getattr, value, "requires_grad"), subject, self.guards.counted)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
@@ -120,11 +120,11 @@ class GuardBuilder:
         subject = f"a {type(value).__name__} that outlives the call"
         self._pending.append(type(value))
         if isinstance(value, np.ndarray):
-            self._watch(lambda: (value.shape, value.dtype.str, value.tobytes()), subject)
+            self.watch(lambda: (value.shape, value.dtype.str, value.tobytes()), subject)
         elif isinstance(value, list | set | deque | bytearray):
-            self._pending += self._watch(partial(tuple, value), subject)
+            self._pending += self.watch(partial(tuple, value), subject)
         elif isinstance(value, dict):
-            self._pending += self._watch(lambda: (*value, *value.values()), subject)
+            self._pending += self.watch(lambda: (*value, *value.values()), subject)
         elif isinstance(value, np.random.Generator):
             self._watch_generator(lambda: value.bit_generator.state, "a NumPy random generator")
         elif isinstance(value, np.random.RandomState):
@@ -145,7 +145,7 @@ class GuardBuilder:
         self._pending += (function.__defaults__, function.__kwdefaults__)
         for name, variable in variables:
             read = partial(_contents, variable)
-            self._pending.append(self._watch(read, f"the variable {name!r}"))
+            self._pending.append(self.watch(read, f"the variable {name!r}"))
         self._follow_names(code, function.__globals__)
         if vars(function):
             self._add_owner(function)
@@ -163,7 +163,7 @@ class GuardBuilder:
                 (stored if operation == "STORE_ATTR" else loaded).add(name)
             elif self._is_new(namespace, name):
                 read = partial(namespace.get, name, ABSENT)
-                self._pending.append(self._watch(read, f"the global {name!r}"))
+                self._pending.append(self.watch(read, f"the global {name!r}"))
         self._loaded |= loaded
         self._stored |= stored
         for owner in self._owners:
@@ -187,7 +187,7 @@ class GuardBuilder:
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
         if names & REFLECTION and self._holds_settings(owner) and self._is_new(owner, "__dict__"):
             attributes = getattr(owner, "__dict__", {})
-            self._watch(partial(len, attributes), "the attributes of an object")
+            self.watch(partial(len, attributes), "the attributes of an object")
             names = names | {name for name in attributes if not name.startswith("__")}
         for name in names - REFLECTION:
             self._follow_attribute(owner, name)
@@ -214,21 +214,21 @@ class GuardBuilder:
             return  # a method or property: its class's guards cover it
         if self._is_new(owner, name):
             read = partial(getattr, owner, name, ABSENT)
-            self._pending.append(self._watch(read, f"the attribute {name!r}"))
+            self._pending.append(self.watch(read, f"the attribute {name!r}"))
 
     def _is_new(self, owner: Any, name: str) -> bool:
         new = (id(owner), name) not in self._guarded
         self._guarded.add((id(owner), name))
         return new
 
-    def _watch(self, read: Callable[[], Any], subject: str, into: list[Guard] | None = None) -> Any:
+    def watch(self, read: Callable[[], Any], subject: str, into: list[Guard] | None = None) -> Any:
         """Add a guard, by default a polled one, and return the value that it expects."""
         guard = Guard(read, read(), subject)
         (self.guards.polled if into is None else into).append(guard)
         return guard.expected
 
     def _watch_generator(self, state: Callable[[], Any], subject: str) -> None:
-        self._watch(
+        self.watch(
             lambda: json.dumps(state(), default=np.ndarray.tolist), subject, self.guards.generators
         )
 

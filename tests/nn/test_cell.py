@@ -132,20 +132,6 @@ def test_repr_shows_the_tree():
     assert repr(Holds(a=Holds(b=Holds()))) == "Holds(\n  (a): Holds(\n    (b): Holds()\n  )\n)"
 
 
-@pytest.mark.parametrize("hold", [lambda x: [x], lambda x: (x,), lambda x: {"a": x}])
-@pytest.mark.parametrize("make", [lambda: nn.Dense(1, 1, has_bias=False), lambda: Parameter(1.0)])
-def test_weights_in_a_plain_container_are_named_and_stay_out(hold, make):
-    item = make()
-    net = Holds(inner=Holds(items=hold(item)))
-    with pytest.warns(UserWarning, match=r"Holds\.items is a plain"):
-        assert net.trainable_params() == []
-    net.home = item
-    assert len(net.trainable_params()) == 1
-    del net.home
-    getattr(item, "weight", item).requires_grad = False
-    assert net.trainable_params() == []
-
-
 def test_call_each_makes_each_call_once_when_nothing_is_returned(mode):
     class Adds(nn.Cell):
         def construct(self, x):

@@ -292,3 +292,14 @@ def test_harmless_work_inside_a_trace_is_allowed(mode):
             return sum(parts)
 
     assert Busy()(ONE).item() == 4
+
+
+def test_a_side_effect_that_cannot_be_repeated_is_still_named(graph_mode):
+    class Pops(nn.Cell):
+        def construct(self, x):
+            return x * self.factors.pop()
+
+    net = Pops()
+    net.factors = [2.0]
+    with pytest.raises(TraceError, match="changes a list"):
+        net(Tensor(1.0))

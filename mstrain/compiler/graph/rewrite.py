@@ -55,7 +55,7 @@ class RewritingTrace(Trace):
 def rewrite(graph: Graph, rules: Rules) -> Graph:
     """A graph of the same function, with the rules applied and nothing computed twice."""
     trace = RewritingTrace(rules)
-    with scope.changed(trace=trace, tapes=(), precision=None, origin=scope.origin):
+    with scope.changed(trace=trace, tapes=(), hook=None, precision=None, origin=scope.origin):
         values = {node: trace.input(_spec(node)) for node in graph.inputs}
         values |= {node: trace.read(variable) for variable, node in graph.reads.items()}
         for node in graph.live_nodes():

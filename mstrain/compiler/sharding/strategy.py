@@ -11,6 +11,7 @@ import numpy as np
 from mstrain.compiler.sharding.annotations import labels_of, operands, reshard, reshard_like
 from mstrain.compiler.sharding.placement import Cut, MeshAxis, Sharding, mesh_axes, rank_count
 from mstrain.core import Parameter, Tensor
+from mstrain.core.dispatch import record
 from mstrain.core.graph import Node
 from mstrain.core.scope import scope, user_line
 from mstrain.core.sharding_rules import Label
@@ -93,10 +94,7 @@ class ShardedCall:
         """The result, such that its gradient comes back in the result's own layout."""
         if result.node is None:
             return result
-        alias = Tensor.wrap(result.node)
-        for tape in scope.tapes:
-            tape.record(reshard_like, (result, result), {}, alias)
-        return alias
+        return record(reshard_like, (result, result), {}, result.detached())
 
     def _check_sizes(self, position: int) -> None:
         tensor, counts = self._tensors[position], self._strategy[position]

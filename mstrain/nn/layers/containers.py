@@ -5,16 +5,21 @@ from itertools import count
 from typing import Any, Self, overload
 
 from mstrain.nn.cell import Cell
+from mstrain.nn.members import name_attribute
 
 __all__ = ["CellList", "SequentialCell"]
 
 
 class CellList(Cell):
-    """A list whose cells belong to the network. It has no computation of its own."""
+    """A list of cells. It has no computation of its own."""
 
     def __init__(self, cells: Iterable[Cell] = (), auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
         self.extend(cells)
+
+    def name_cells(self) -> dict[str, Cell]:
+        """Only the row itself, not the cells that a subclass keeps in a plain list."""
+        return {name: member for name, member in self._members if isinstance(member, Cell)}
 
     def __len__(self) -> int:
         return len(self.cells())
@@ -48,7 +53,7 @@ class CellList(Cell):
     def _insert(self, name: str, cell: Cell) -> None:
         self.insert_child_to_cell(name, cell)
         if self._auto_prefix and self.path:  # the list is already part of a network
-            self._name_member(f"{self.path}.{name}", cell)
+            name_attribute(self, f"{self.path}.{name}", cell)
 
 
 class SequentialCell(CellList):

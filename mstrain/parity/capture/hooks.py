@@ -1,7 +1,7 @@
-"""Seeing, and replacing, every tensor that enters or leaves a cell, and its gradient.
+"""Hooks that see, and may replace, each tensor that enters or leaves a cell, and its gradient.
 
-A tap is known only to the tapes, so it adds nothing to a graph. The gradient that passes a tap is
-tapped in turn, which carries the scheme to derivatives of any order.
+Only the tapes know where a tensor was hooked, so a hook adds nothing to a graph. A gradient that
+passes such a point is hooked in turn, which covers derivatives of any order.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +20,6 @@ from mstrain.core.dtypes import FLOATS, Array, DType
 from mstrain.core.executor import evaluate
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Spec
-from mstrain.nn import Cell
 from mstrain.parity.checks.tensors import Phase, Site
 from mstrain.parity.checks.tolerances import narrowest
 from mstrain.runtime.pytree import as_results, map_tensors, tensors_in
@@ -41,28 +39,14 @@ class Decision(NamedTuple):
     occurrence: int = 0
 
 
-def install_tap(cell: Cell, name: str, role: Role = "cell") -> None:
-    """From now on the cell reports to the Taps that are watching, and is unchanged otherwise."""
-    construct = cell.construct
-
-    @wraps(construct)
-    def tapped(*args: Any, **kwargs: Any) -> Any:
-        taps = scope.tapes[0] if scope.tapes else None
-        if not isinstance(taps, Taps):
-            return construct(*args, **kwargs)
-        call = {"cell": taps.cell, "objective": taps.objective, "optimizer": taps.optimizer}[role]
-        return call(name, construct, args, kwargs)
-
-    cell.construct = tapped
-
-
-class Taps(Tape):
-    """Watches one pass. As the outermost tape, it is told of every operation."""
+class Taps:
+    """The dispatcher's hook for one pass. Subclasses override `visit` and `decide`."""
 
     def __init__(self, weights: Mapping[Parameter, Site], training: bool) -> None:
         """`weights` has the site of each of the optimizer's parameters, in its order."""
-        super().__init__(())
         self._weights, self._training = weights, training
+        self._objective_tape: Tape | None = None
+        self._sources: dict[Tensor, Site] = {}
         self._enclosing: list[str] = []
         self._seen: Counter[Site | Decision] = Counter()
         self._precisions: dict[Tensor, DType | None] = {}
@@ -77,16 +61,12 @@ class Taps(Tape):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with scope.changed(tapes=(self,)):
+        with scope.changed(hook=self, tapes=()):
             yield
 
-    def record(
-        self,
-        primitive: Primitive,
-        inputs: tuple[Tensor, ...],
-        params: dict[str, Any],
-        result: Tensor,
-    ) -> None:
+    def after_primitive(
+        self, primitive: Primitive, inputs: tuple[Tensor, ...], params: Any, result: Tensor
+    ) -> Tensor:
         if result.dtype in FLOATS:
             precision = narrowest(result.dtype, *map(self._precision, inputs))
             if precision != result.dtype:
@@ -95,9 +75,23 @@ class Taps(Tape):
         if jumps and inputs and inputs[0].dtype in FLOATS:
             kind = Decision(scope.origin.cell, scope.origin.backward, primitive.name)
             operands = self.decide(kind._replace(occurrence=self._count(kind)), inputs)
-            if operands is not None:  # nobody has seen the result yet
+            if operands is not None:
                 retaken = evaluate(primitive, operands, params, result.spec)
-                vars(result).update(vars(Tensor.wrap(laid_out_like(result, retaken))))
+                return Tensor.wrap(laid_out_like(result, retaken))
+        return result
+
+    def call_cell(
+        self, name: tuple[Role, str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = {"cell": self.cell, "objective": self.objective, "optimizer": self.optimizer}
+        return call[name[0]](name[1], forward, args, kwargs)
+
+    def after_backward(self, tape: Tape, gradients: list[Tensor]) -> list[Tensor]:
+        """Hook the weights' gradients before clipping, which would spread one fault over all."""
+        if tape is not self._objective_tape:
+            return gradients
+        pairs = zip(tape.sources, gradients, strict=True)
+        return [self._tap(gradient, self._sources[source]) for source, gradient in pairs]
 
     def cell(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caller = self._enclosing[-1] if self._enclosing else name
@@ -108,8 +102,9 @@ class Taps(Tape):
         return self._tap_all(result, "output", name, maker=name, user=caller)
 
     def objective(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if len(scope.tapes) > 1:
-            self._tap_weight_gradients(scope.tapes[-1])
+        if scope.tapes:
+            self._objective_tape = scope.tapes[-1]
+            self._sources = {weight.value(): site for weight, site in self._weights.items()}
         return self._tap(construct(*args, **kwargs), Site(self._phase("forward"), name, LOSS))
 
     def optimizer(self, _: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -122,20 +117,9 @@ class Taps(Tape):
     def gradient_at(self, site: Site, gradient: Tensor, maker: str) -> Tensor:
         """The gradient runs the other way: from the tensor's user to the cell that made it."""
         name = f"gradient of {site.tensor}"
-        scaled = len(scope.tapes) == 1
+        scaled = not scope.tapes
         at = Site(self._phase("gradient"), maker, name, site.holder, site, scaled)
         return self._tap(gradient, at, user=site.cell)
-
-    def _tap_weight_gradients(self, tape: Tape) -> None:
-        """Before clipping, which would spread one wrong gradient over all."""
-        sites = {weight.value(): site for weight, site in self._weights.items()}
-        differentiate = tape.gradients
-
-        def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
-            pairs = list(zip(tape.sources, differentiate(outputs, seeds), strict=True))
-            return [self._tap(gradient, sites[source]) for source, gradient in pairs]
-
-        vars(tape)["gradients"] = gradients
 
     def _tap_all(self, tree: Any, noun: str, holder: str, maker: str, user: str) -> Any:
         # A tensor that is passed twice stays one tensor, as attention can tell the difference.
@@ -151,9 +135,8 @@ class Taps(Tape):
     def _tap(self, tensor: Tensor, site: Site, user: str | None = None) -> Tensor:
         site = site._replace(occurrence=self._count(site))
         values = self.visit(site, tensor, self._precision(tensor))
-        own = tensor.array() if tensor.node is None else tensor.node
-        result = Tensor.wrap(own if values is None else values)
-        for tape in scope.tapes[1:]:
+        result = tensor.detached() if values is None else Tensor.wrap(values)
+        for tape in scope.tapes:
             tape.record(_Tap(self, site, user), (tensor,), {}, result)
         return result
 

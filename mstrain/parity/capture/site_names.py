@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mstrain.core import Parameter, random
 from mstrain.core.scope import PACKAGE_FOLDER
 from mstrain.nn import Cell
-from mstrain.parity.capture.hooks import LOSS, OPTIMIZER, install_tap
+from mstrain.parity.capture.hooks import LOSS, OPTIMIZER
 from mstrain.parity.checks.tensors import Site
 from mstrain.runtime.pytree import tensors_in
 from mstrain.train.build.experiment import Experiment
@@ -22,7 +22,7 @@ class CellInfo(NamedTuple):
 
 
 class Anatomy:
-    """Names the parts of an experiment, and puts a tap on each of its cells."""
+    """Names the parts of an experiment, and tells each cell its name for the hooks."""
 
     def __init__(self, experiment: Experiment) -> None:
         objective, optimizer = experiment.objective, experiment.step.optimizer
@@ -56,9 +56,9 @@ class Anatomy:
         self.trained = [site for site, each in self.variables.items() if each in self.weights]
 
         for name, cell in self.cells.items():
-            install_tap(cell, name)
-        install_tap(objective, NETWORK if objective.criterion is None else LOSS, "objective")
-        install_tap(optimizer, OPTIMIZER, "optimizer")
+            cell.hook_name = "cell", name
+        objective.hook_name = "objective", NETWORK if objective.criterion is None else LOSS
+        optimizer.hook_name = "optimizer", OPTIMIZER
 
     def _site_of(self, variable: Parameter) -> Site:
         name = variable.name

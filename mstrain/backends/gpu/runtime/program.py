@@ -95,7 +95,7 @@ class GpuProgram:
             for variable, home in self._homes.items():
                 order = self.plan.variables[variable].order
                 terms = (self._device, order)
-                variable.lend(terms, partial(_place, home, order), GpuArray.download)
+                variable.resident_buffer(terms, partial(_place, home, order), GpuArray.download)
             self._generation = Parameter.generation
         from_host = []
         for buffer, array in zip(self.plan.inputs, inputs, strict=True):
