@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from with_torch import momentum, tensor
 
 BATCH, EPOCHS, CLASSES = 50, 3, 7
 
@@ -26,8 +27,7 @@ def network(size):
 
 
 def samples(path):
-    x, y = (torch.from_numpy(array) for array in np.load(path).values())
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, y
+    return tuple(map(tensor, np.load(path).values()))
 
 
 def trained(size):
@@ -48,7 +48,7 @@ def scores(net, x, y):
 
 def run(size):
     net, (x, y), held_out = network(size), samples(f"{size}.npz"), samples(f"{size}-eval.npz")
-    optimizer = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
+    optimizer = momentum(net.parameters())
     for _ in range(EPOCHS):
         net.train()
         for rows in torch.randperm(len(x)).split(BATCH):

@@ -41,7 +41,7 @@ def with_mstrain(workload, half, _):
 
 def with_torch(workload, half, engine, device="cuda"):
     import torch
-    from with_torch import objective, tensor
+    from with_torch import momentum, objective, tensor
 
     torch.compiler.reset()
     torch.cuda.empty_cache()
@@ -49,7 +49,7 @@ def with_torch(workload, half, engine, device="cuda"):
     net, loss_of = objective(workload, device)
     if engine != "eager":
         loss_of = torch.compile(loss_of, mode=engine, dynamic=False)
-    optimizer = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
+    optimizer = momentum(net.parameters())
     scaler = torch.amp.GradScaler(device, enabled=half)
 
     def step(x, y):

@@ -96,15 +96,6 @@ class Pad(nn.Cell):
         return ops.pad(x, self.margins, self.mode)
 
 
-class Upsample(nn.Cell):
-    """Repeats each pixel twice along both axes."""
-
-    def construct(self, x):
-        batch, channels, height, width = x.shape
-        copies = ops.tile(x.reshape(batch, channels, height, 1, width, 1), (1, 1, 1, 2, 1, 2))
-        return copies.reshape(batch, channels, 2 * height, 2 * width)
-
-
 def conv(before, after, size, stride=1, dilation=1, group=1, kind=nn.Conv2d):
     padding = size // 2 * dilation if isinstance(size, int) else tuple(each // 2 for each in size)
     return kind(before, after, size, stride, "pad", padding, dilation=dilation, group=group)
@@ -202,7 +193,8 @@ LAYERS = {
     "Flatten": images(lambda c: nn.SequentialCell(nn.Flatten(), nn.Unflatten(1, (-1, 3)))),
     "pad": images(lambda c: Pad((1, 2, 3, 0), "constant")),
     "pad-reflect": images(lambda c: Pad((3, 3, 3, 3), "reflect")),
-    "upsample": images(lambda c: Upsample()),
+    "Upsample": images(lambda c: nn.Upsample(scale_factor=2)),
+    "Upsample-bilinear": images(lambda c: nn.Upsample(scale_factor=2, mode="bilinear")),
     "InputGradient": rows(lambda c: nn.InputGradient(*perceptron(c, 45, 45, 1))),
 }
 
@@ -271,6 +263,7 @@ MODELS = {
     "resnet18": (classifier((5, 3, 75, 91), models.resnet18, 37),),
     "resnet50": (classifier((3, 3, 75, 91), models.resnet50, 37),),
     "mobilenet_v2": (classifier((5, 3, 75, 91), models.mobilenet_v2, 37, width_mult=0.6),),
+    "unet": (Case((5, 3, 75, 91), lambda: [models.unet(7, width=12)]),),
 }
 
 

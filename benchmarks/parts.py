@@ -15,8 +15,8 @@ from time import perf_counter, sleep
 
 import click
 from part_cases import CASES, types_without_a_case
-from part_twins import torch_step
 from speed import number
+from twins import torch_step
 from with_torch import tensor
 
 from mstrain import Tensor, context

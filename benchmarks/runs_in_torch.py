@@ -9,53 +9,31 @@ Prints the seconds of training and the final evaluation, to hold against `mstrai
 import json
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from with_torch import TransformerBlock, tensor
+from twins import chain, with_weights_of
+from with_torch import momentum, tensor
 
 from mstrain.config import load
 from mstrain.config.packaged import packaged_files
 from mstrain.train.build.experiment import assembled
 
-
-def fashion(experiment):
-    convs = nn.Conv2d(1, 16, 3, padding=1, bias=False), nn.Conv2d(16, 32, 3, padding=1, bias=False)
-    layers = [
-        layer
-        for conv in convs
-        for layer in (conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(True), nn.MaxPool2d(2))
-    ]
-    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
-    return net, lambda groups: torch.optim.SGD(groups, momentum=0.9, fused=True)
-
-
-class Positions(nn.Module):
-    def __init__(self, length, width):
-        super().__init__()
-        self.table = nn.Parameter(torch.empty(length, width))
-
-    def forward(self, x):
-        return x + self.table
-
-
-def char_gpt(experiment):
-    classes, length = experiment.outputs[0].shape[:0:-1]
-    embedding = nn.Embedding(classes, 128), Positions(length, 128)
-    blocks = [TransformerBlock() for _ in range(4)]
-    net = nn.Sequential(*embedding, *blocks, nn.LayerNorm(128), nn.Linear(128, classes))
-    return net, lambda groups: torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+OPTIMIZERS = {
+    "fashion": momentum,
+    "char_gpt": partial(torch.optim.AdamW, betas=(0.9, 0.99), fused=True),
+}
 
 
 def twin_of(experiment, name):
     """The network with mstrain's weights, and an optimizer that decays the same ones."""
-    net, optimizer = {"fashion": fashion, "char_gpt": char_gpt}[name](experiment)
-    net, decay = net.to(memory_format=torch.channels_last), experiment.step.optimizer.weight_decay
+    net = with_weights_of(experiment.network, chain(*experiment.network.cells()))
+    optimizer, decay = OPTIMIZERS[name], experiment.step.optimizer.weight_decay
     groups = {0.0: [], decay: []}
     for theirs, ours in zip(net.parameters(), experiment.network.trainable_params(), strict=True):
-        theirs.data.copy_(torch.from_numpy(ours.asnumpy()))
         groups[0.0 if ours.name.endswith(("gamma", "beta")) else decay].append(theirs)
     return net, optimizer([{"params": each, "weight_decay": wd} for wd, each in groups.items()])
 

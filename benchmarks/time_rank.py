@@ -38,7 +38,7 @@ def torch_rank(workload, ranks, meeting, rank):
     if each := len(cores) // ranks:  # as mstrain's launcher binds its ranks
         os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each])
     import torch
-    from with_torch import objective, tensor
+    from with_torch import objective, tensor, training_step
 
     torch.set_num_threads(1)
     net, _ = objective(workload)
@@ -48,15 +48,11 @@ def torch_rank(workload, ranks, meeting, rank):
         )
         options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True}
         net = torch.nn.parallel.DistributedDataParallel(net, **options)
-    optimizer = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
 
-    def step(x, y):
-        loss = torch.nn.functional.cross_entropy(net(x).flatten(0, -2), y.flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    def loss_of(x, y):
+        return torch.nn.functional.cross_entropy(net(x).flatten(0, -2), y.flatten())
 
+    step = training_step(loss_of, net.parameters())
     return rank, step, lambda array: tensor(np.array_split(array, ranks)[rank])
 
 

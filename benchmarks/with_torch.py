@@ -1,4 +1,8 @@
-"""The workloads in PyTorch, channels last and with the fused optimizer: eager, or compiled."""
+"""The workloads in PyTorch, channels last and with the fused optimizer: eager, or compiled.
+
+This imports nothing of mstrain, whose start-up time and memory would count against PyTorch.
+Benchmarks that run both in one process convert mstrain's cells with twins.py.
+"""
 
 from itertools import pairwise
 
@@ -28,6 +32,12 @@ class ConvBlock(nn.Module):
         return self.end(self.body(x) + self.skip(x) if self.adds_input else self.body(x))
 
 
+def self_attention(qkv, out, x, heads, dropout=0.0, causal=True):
+    split = qkv(x).view(*x.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
+    mixed = functional.scaled_dot_product_attention(*split, None, dropout, causal)
+    return out(mixed.transpose(1, 2).reshape(x.shape))
+
+
 class TransformerBlock(nn.Module):
     def __init__(self, width=GPT_WIDTH):
         super().__init__()
@@ -37,9 +47,7 @@ class TransformerBlock(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(width), widening, nn.GELU("tanh"), narrowing)
 
     def forward(self, x):
-        heads = self.qkv(x).view(*x.shape[:2], 3, GPT_HEADS, -1).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).reshape(x.shape))
+        x = x + self_attention(self.qkv, self.out, x, GPT_HEADS)
         return x + self.mlp(x)
 
 
@@ -91,13 +99,12 @@ def tensor(array):
     return made.long() if made.dtype == torch.int32 else made
 
 
-def build(workload, variant):
-    net, loss_of = objective(workload)
-    if variant == "compile":
-        loss_of = torch.compile(loss_of)
-    if not workload.training:
-        return torch.inference_mode()(lambda x, y: loss_of(x, y).item()), tensor
-    optimizer = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
+def momentum(params, lr=0.01, use_nesterov=False, **settings):
+    return torch.optim.SGD(params, lr, 0.9, nesterov=use_nesterov, fused=True, **settings)
+
+
+def training_step(loss_of, params):
+    optimizer = momentum(params)
 
     def step(x, y):
         loss = loss_of(x, y)
@@ -106,4 +113,13 @@ def build(workload, variant):
         optimizer.step()
         return loss.item()
 
-    return step, tensor
+    return step
+
+
+def build(workload, variant):
+    net, loss_of = objective(workload)
+    if variant == "compile":
+        loss_of = torch.compile(loss_of)
+    if not workload.training:
+        return torch.inference_mode()(lambda x, y: loss_of(x, y).item()), tensor
+    return training_step(loss_of, net.parameters()), tensor

@@ -1,12 +1,13 @@
-"""A case of part_cases.py in PyTorch eager: the same network from the same weights."""
+"""Converts mstrain's cells, losses and optimizers to PyTorch's, with the same weights."""
 
 import operator
 from functools import partial, reduce
 
 import torch
-from part_cases import LOSS_SCALE, RATE, Branches, Pad, Upsample
+from part_cases import LOSS_SCALE, RATE, Branches, Pad
 from torch import nn, optim
 from torch.nn import functional
+from with_torch import momentum, self_attention
 
 from mstrain import models
 from mstrain import nn as ours
@@ -21,15 +22,19 @@ class Wired(nn.Module):
         self.parts, self.forward = nn.ModuleList(modules), partial(function, *modules)
 
 
-def attend(cell, qkv, out, x):
-    heads = qkv(x).view(*x.shape[:2], 3, cell.num_heads, -1).permute(2, 0, 3, 1, 4)
-
-    mixed = functional.scaled_dot_product_attention(*heads, None, cell.dropout, cell.causal)
-    return out(mixed.transpose(1, 2).reshape(x.shape))
-
-
 def slope(net, x):
     return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
+
+
+def u_shape(stem, down, up, head, x):
+    x, skips = stem(x), []
+    for block in down:
+        skips.append(x)
+        x = block(functional.max_pool2d(x, 2, ceil_mode=True))
+    for (narrow, conv), skip in zip(up, reversed(skips), strict=True):
+        x = functional.interpolate(narrow(x), scale_factor=2)[..., : skip.shape[2], : skip.shape[3]]
+        x = conv(torch.cat([skip, x], 1))
+    return head(x)
 
 
 def chain(*parts):
@@ -84,7 +89,8 @@ def layer_twin(cell):
             return Wired(lambda table, x: x + table.weight[: x.shape[1]], table)
         case ours.MultiheadAttention():
             qkv = nn.Linear(cell.embed_dim, 3 * cell.embed_dim)
-            return Wired(partial(attend, cell), qkv, twin(cell.out_proj))
+            options = {"heads": cell.num_heads, "dropout": cell.dropout, "causal": cell.causal}
+            return Wired(partial(self_attention, **options), qkv, twin(cell.out_proj))
         case ours.ReLU() | ours.ReLU6():
             return kind(inplace=True)
         case ours.LeakyReLU() | ours.ELU():
@@ -105,8 +111,8 @@ def layer_twin(cell):
             return kind(cell.axis, cell.unflattened_size)
         case Pad():
             return Wired(partial(functional.pad, pad=cell.margins, mode=cell.mode))
-        case Upsample():
-            return kind(scale_factor=2)
+        case ours.Upsample():
+            return kind(cell.size, cell.scale_factor, cell.mode, cell.align_corners)
     raise NotImplementedError(f"{type(cell).__name__} has no twin in PyTorch")
 
 
@@ -146,9 +152,20 @@ def twin(cell):
             return chain(residual(body, cell.downsample), relu())
         case models.mobilenet_v2():
             return chain(cell.features, global_mean(), cell.dropout, cell.fc)
+        case models.unet():
+            down = nn.ModuleList(map(twin, cell.down))
+            up = nn.ModuleList(nn.ModuleList(map(twin, block.cells())) for block in cell.up)
+            return Wired(u_shape, twin(cell.stem), down, up, twin(cell.head))
         case mobilenet.InvertedResidual():
             return residual(twin(cell.conv)) if cell.has_shortcut else twin(cell.conv)
     return layer_twin(cell)
+
+
+def with_weights_of(cell, module):
+    net = module.to(memory_format=torch.channels_last)
+    for theirs, weight in zip(net.parameters(), cell.trainable_params(), strict=True):
+        theirs.data.copy_(torch.from_numpy(weight.asnumpy()).view(theirs.shape))
+    return net
 
 
 def loss_twin(loss):
@@ -198,10 +215,6 @@ class Lamb(optim.AdamW):
             weight.add_(direction, alpha=rate)
 
 
-def momentum(params, lr, use_nesterov=False, **settings):
-    return optim.SGD(params, lr, 0.9, nesterov=use_nesterov, fused=True, **settings)
-
-
 OPTIMIZERS = {
     "Momentum": momentum,
     "SGD": partial(optim.SGD, fused=True),
@@ -218,10 +231,8 @@ OPTIMIZERS = {
 def torch_step(case, x, y, autocast=False):
     """A function that trains on the tensors for one step, and returns the loss."""
     cell = case.network()
-    net, loss_of = twin(cell).to(memory_format=torch.channels_last), loss_twin(case.loss())
+    net, loss_of = with_weights_of(cell, twin(cell)), loss_twin(case.loss())
     params = list(net.parameters())
-    for theirs, weight in zip(params, cell.trainable_params(), strict=True):
-        theirs.data.copy_(torch.from_numpy(weight.asnumpy()).view(theirs.shape))
     optimizer = OPTIMIZERS[case.optimizer](params, RATE, **case.settings)
     # Float32 stands in for an amp level without the scale, which it does not need.
     scaled = case.scaled and (autocast or case.level == "O0")
