@@ -19,12 +19,12 @@ __all__ = ["Config", "load", "merged", "validated"]
 
 
 def load(source: str | PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
-    """The config in a file or a mapping, after `extends` and the `key=value` overrides."""
+    """Read a config from a file or mapping, applying `extends` and `key=value` overrides."""
     return validated(merged(source, overrides))
 
 
 def merged(source: str | PathLike[str] | Mapping[str, Any], overrides: Iterable[str]) -> Entry:
-    """The config as text and numbers. No plugin has run yet."""
+    """Return the merged config without validating it or running its plugins."""
     if isinstance(source, Mapping):
         entry = with_bases(Entry.of(source, Location("the config")))
     else:
@@ -38,4 +38,4 @@ def validated(entry: Entry) -> Config:
     try:
         return read_settings(Config, entry, "the config")
     except UnknownKeyError as error:
-        raise error.knowing(Navigator(entry).homes()) from None
+        raise error.with_location_advice(Navigator(entry).homes()) from None

@@ -1,4 +1,4 @@
-"""A parameter's first values, as a config describes them."""
+"""Parameter initializers, as a config describes them."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar

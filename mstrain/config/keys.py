@@ -31,7 +31,7 @@ class Key(NamedTuple):
     default: Any = REQUIRED
 
     def written_default(self) -> Any:
-        """The default as a config would spell it, or None if no config can."""
+        """The default in YAML's types, or None if YAML cannot express it."""
         if self.default is REQUIRED or (written := plain(self.default)) is None:
             return None
         try:
@@ -45,14 +45,14 @@ Keys: TypeAlias = Mapping[str, Key]
 
 
 class UnknownKeyError(UsageError):
-    """A mapping has a key that it should not have."""
+    """A mapping has a key that is not one of its arguments."""
 
     def __init__(self, item: Entry, owner: str, keys: Collection[str]) -> None:
         self._item, self._owner, self._keys = item, owner, keys
-        super().__init__(str(self.knowing({})))
+        super().__init__(str(self.with_location_advice({})))
 
-    def knowing(self, homes: Mapping[str, str]) -> UsageError:
-        """The error with better advice, given the dotted paths of other mappings' keys."""
+    def with_location_advice(self, homes: Mapping[str, str]) -> UsageError:
+        """Return the error with advice on where the key belongs, given each key's dotted path."""
         item = self._item
         return item.location.error(f"{self._owner} has no key `{item.key}`{self._way_out(homes)}")
 
@@ -74,7 +74,7 @@ class UnknownKeyError(UsageError):
 
 
 def keys_of(factory: Callable[..., Any]) -> Keys:
-    """The arguments of a class or function that can be written in YAML."""
+    """Return those arguments of a class or function that can be written in YAML."""
     return _keys_of(factory)
 
 
@@ -93,7 +93,7 @@ def _keys_of(factory: Callable[..., Any]) -> Keys:
 def read_keys(
     entry: Entry, keys: Keys, owner: str, ignored: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The validated values of the keys that the mapping sets, read in the order of `keys`."""
+    """Validate and return the values that the mapping sets, in the order of `keys`."""
     if not isinstance(entry.value, dict):
         raise entry.mismatch(f"a mapping with the keys of {owner}")
     known = {*map(str.lower, keys), *ignored}
@@ -111,7 +111,7 @@ def require(entry: Entry, keys: Keys, given: Collection[str], owner: str) -> Non
 
 
 def read_settings(cls: Callable[..., Settings], entry: Entry, owner: str) -> Settings:
-    """An instance of a dataclass, from a mapping of its fields. A field `entry` gets that."""
+    """Build a dataclass from a mapping. A field named `entry` receives the mapping itself."""
     keys = keys_of(cls)
     values = read_keys(entry, keys, owner)
     require(entry, keys, values, owner)
@@ -121,7 +121,7 @@ def read_settings(cls: Callable[..., Settings], entry: Entry, owner: str) -> Set
 
 
 def mapping_schema(keys: Keys) -> Schema:
-    """No key is required, since `extends` may supply it, and any may be null, which deletes it."""
+    """Return the JSON Schema. Keys are optional, for `extends`, and may be null, to delete them."""
     properties = {}
     for name, key in keys.items():
         schema = key.form.schema()
@@ -132,7 +132,7 @@ def mapping_schema(keys: Keys) -> Schema:
 
 
 def plain(value: Any) -> Any:
-    """A validated value as a config spells it. None where there is no spelling."""
+    """Convert a validated value back to YAML's types. Return None if that is impossible."""
     if hasattr(value, "written"):
         return value.written()
     if is_dataclass(value):

@@ -22,7 +22,7 @@ _HABITS = {
     r"[-+]?\d+(,\d+)+(\.\d+)?": "numbers take a decimal point and no commas",
     "None": "write `null` to leave a key out",
 }
-"""What people type because another language has it."""
+"""Spellings from other languages that mean something else in YAML."""
 
 
 class Location(NamedTuple):
@@ -30,7 +30,7 @@ class Location(NamedTuple):
     """A file, or the override that gave the value."""
     line: int | None = None
     folder: Path = Path()
-    """What a relative path written here starts from."""
+    """The folder against which relative paths are resolved."""
 
     def __str__(self) -> str:
         return self.source if self.line is None else f"{self.source}:{self.line}"
@@ -49,11 +49,11 @@ class Entry:
     """A scalar as it was typed, for names such as `007` that only look like numbers."""
     key: str = ""
     former_types: tuple[str, ...] = ()
-    """The `type` that its mapping had when it was written, and others that were replaced since."""
+    """The `type` of its mapping when it was written, and any that overrides have replaced since."""
 
     @staticmethod
     def of(value: Any, location: Location, key: str = "") -> Entry:
-        """The entry for a Python value that is built of mappings, lists and scalars."""
+        """Convert a Python value of mappings, lists and scalars to an entry."""
         if hasattr(value, "tolist"):  # arrays and tensors
             value = value.tolist()
         if isinstance(value, Mapping):
@@ -75,32 +75,32 @@ class Entry:
         return self.value
 
     def get(self, key: str) -> Entry | None:
-        """The entry under `key`, if this is a mapping in which it is set and not null."""
+        """Return the entry under `key`, if this is a mapping in which it is set and not null."""
         entry = self.value.get(key) if isinstance(self.value, dict) else None
         return None if entry is None or entry.value is None else entry
 
     def location_of(self, key: str) -> Location:
-        """Where `key` is set, or else where this mapping starts."""
+        """Return where `key` is set, or else where this mapping starts."""
         return (self.get(key) or self).location
 
     def expanded(self, key: str) -> Entry:
-        """A mapping, for which a lone scalar is short: it stands for the value of `key`."""
+        """Return the entry as a mapping. A scalar is short for `{key: scalar}`."""
         if isinstance(self.value, dict | list | None):
             return self
         return replace(self, value={key: replace(self, key=key, former_types=())})
 
     def items(self) -> list[Entry]:
-        """The entries of a list. A lone value stands for a list of one."""
+        """Return the entries of a list. A single value counts as a list of one."""
         return self.value if isinstance(self.value, list) else [self]
 
     def word(self, expected: str) -> str:
-        """The scalar as it was typed."""
+        """Return the scalar as it was typed."""
         if isinstance(self.value, dict | list | None) or not self.text.strip():
             raise self.mismatch(expected)
         return self.text
 
     def path(self) -> Path:
-        """The absolute path. `..` leaves the folder that the file is really in, as in a shell."""
+        """Return the absolute path. As in a shell, links are followed before `..` applies."""
         return Path(abspath(Path(realpath(self.location.folder), self.written_path("a path"))))
 
     def written_path(self, expected: str) -> str:
@@ -124,5 +124,5 @@ class Entry:
 
 
 def habit_advice(text: str) -> str:
-    """The end of a message about text that is not how YAML spells what was meant."""
+    """Return a hint for an error message, if the text uses another language's syntax."""
     return next((f"; {fix}" for habit, fix in _HABITS.items() if re.fullmatch(habit, text)), "")

@@ -1,4 +1,4 @@
-"""Laying one config over another: `extends` and `key=value` overrides."""
+"""Merging configs: `extends` and `key=value` overrides."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from mstrain.errors import UsageError
 
 MAX_EXTENDS = 32
 
-_RIVALS = {
+_MUTUALLY_EXCLUSIVE = {
     "train": {"steps", "epochs"},
     "data": {"eval_path", "eval_fraction"},
     "learning_rate": {"warmup_steps", "warmup_epochs"},
@@ -24,7 +24,7 @@ _RIVALS = {
 
 
 def read_config(path: Path) -> Entry:
-    """The file, with everything that it extends merged underneath."""
+    """Read the file and merge it over the configs that it extends."""
     try:
         return with_bases(parse_file(path))
     except OSError as error:
@@ -85,7 +85,7 @@ def merge(lower: Entry, upper: Entry) -> Entry:
             key: replace(entry, former_types=(*entry.former_types, old_type.text))
             for key, entry in entries.items()
         }
-    rivals = _RIVALS.get(upper.key.lower(), set())
+    rivals = _MUTUALLY_EXCLUSIVE.get(upper.key.lower(), set())
     if any(map(upper.get, rivals)):
         entries = {key: entry for key, entry in entries.items() if key not in rivals}
     for key, entry in upper.value.items():
@@ -100,7 +100,7 @@ def merge(lower: Entry, upper: Entry) -> Entry:
 
 
 def _as_mapping(entry: Entry) -> dict[str, Entry]:
-    """The entry's keys, with short forms spelt out."""
+    """Return the entry's keys, expanding any short form."""
     if isinstance(entry.value, str):
         entry = entry.expanded("level" if entry.key.lower() == "amp" else "type")
     elif isinstance(entry.value, list) and _may_hold_cells(entry):
@@ -113,7 +113,7 @@ def _may_hold_cells(entry: Entry) -> bool:
 
 
 def apply_override(config: Entry, override: str) -> Entry:
-    """The config after one `dotted.path=value`, whose value is YAML."""
+    """Return the config with one `dotted.path=value`, whose value is YAML."""
     location = Location(f"override {override}")
     dotted, equals, text = override.partition("=")
     path = [part.strip() for part in dotted.split(".")]
@@ -170,6 +170,6 @@ def _set_item(target: Entry, path: Sequence[str], value: Entry) -> Entry:
 
 
 def item_names(entry: Entry) -> list[str]:
-    """For each item of a list, its `name`, or else its position."""
+    """Return each list item's `name`, or else its position."""
     names = [item.get("name") for item in entry.items()]
     return [name.text if name else str(position) for position, name in enumerate(names)]

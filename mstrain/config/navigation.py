@@ -1,4 +1,4 @@
-"""The keys that a config could have at a dotted path, read off the schema."""
+"""The keys that a config could have at a dotted path, according to the schema."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ class Navigator:
         self._config, self._schema = config, exact_schema()
 
     def keys_under(self, path: Sequence[str]) -> list[str]:
-        """The keys and the cells' names that an override may put after `path`."""
+        """Return the keys and cell names that may follow `path` in an override."""
         children = self._children(self._schema, self._config)
         for name in path:
             if name not in children:
@@ -24,7 +24,7 @@ class Navigator:
         return list(children)
 
     def homes(self) -> dict[str, str]:
-        """The shortest dotted path of each key, apart from the cells' many."""
+        """Return the shortest dotted path of each key, leaving out the keys of cells."""
         homes: dict[str, str] = {}
         paths: list[tuple[str, ...]] = [()]
         for path in paths:

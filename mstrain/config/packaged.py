@@ -12,23 +12,23 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def packaged_configs() -> dict[str, Path]:
-    """The file of each small experiment, by its name."""
+    """Return the file of each small experiment, by name."""
     return _packaged("configs")
 
 
 def packaged_files() -> dict[str, Path]:
-    """All that `init` can write: the small experiments, and the recipes of full runs."""
+    """Return the files that `init` can write: the small experiments and the recipes."""
     return packaged_configs() | _packaged("recipes")
 
 
 def _packaged(name: str) -> dict[str, Path]:
-    """A wheel holds the folder in the package, a checkout beside it."""
+    """Find a folder's configs, which are inside the package in a wheel and beside it in a clone."""
     folder = _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def headline(path: Path) -> str:
-    """What a packaged config shows, from the comment on its first line."""
+    """Return a packaged config's description, which is the comment on its first line."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 

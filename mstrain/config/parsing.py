@@ -34,12 +34,12 @@ _LIKELY_CAUSES = {
     rb"[^#]*\xc2\xa0": _NO_BREAK_SPACE,
     rb"```": "this line is a Markdown fence; remove it",
 }
-"""What is wrong with a line that YAML cannot read and that starts like this."""
+"""Likely causes of a syntax error, by how the line starts."""
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # PyYAML can be built without libyaml
 
 
 def parse_file(path: Path) -> Entry:
-    """Raises OSError if the file cannot be read."""
+    """Parse a YAML file. Raise OSError if it cannot be read."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     location = Location(str(path), 1, path.parent)
@@ -49,7 +49,7 @@ def parse_file(path: Path) -> Entry:
 
 
 def parse(content: bytes, location: Location) -> Entry:
-    """The one document in `content`. A location without a line is used as it is for every entry."""
+    """Parse one YAML document. If `location` has no line, every entry gets it unchanged."""
     composer = _Composer(yaml.parse(content, _Loader), location)
     collects = gc.isenabled()
     gc.disable()  # it would walk the growing tree again and again, and free nothing

@@ -65,7 +65,7 @@ def _run_file(path: Path, location: Location) -> None:
 
 
 def plugin_failure(location: Location, subject: str, error: Exception) -> UsageError:
-    """An error in the user's own code, with the part of the traceback that is theirs."""
+    """Describe an error in the user's code, with only their part of the traceback."""
     if isinstance(error, MstrainError):
         return location.error(f"{subject}: {error}")
     report = traceback.TracebackException.from_exception(error)

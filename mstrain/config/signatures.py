@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 
 def named_arguments(factory: Callable[..., Any]) -> Iterator[tuple[Parameter, Any]]:
-    """Each with its annotation, but for those that a subclass gives to its base itself."""
+    """Return the annotated arguments, except those that a subclass passes to its base itself."""
     skipped = isinstance(factory, type)  # `self`
     seen, touched, call = {"auto_prefix"}, set[str](), _BaseCall()
     for function in _constructors(factory):
@@ -43,7 +43,7 @@ def named_arguments(factory: Callable[..., Any]) -> Iterator[tuple[Parameter, An
 
 
 def declared_defaults(factory: Callable[..., Any]) -> dict[str, Any]:
-    """What the signatures say, whatever a subclass gives to its base instead."""
+    """Return the defaults in the signatures, ignoring values that a subclass passes to its base."""
     signatures = map(inspect.signature, reversed(_constructors(factory)))
     return {name: each.default for found in signatures for name, each in found.parameters.items()}
 
@@ -56,7 +56,7 @@ def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 
 class _BaseCall(NamedTuple):
-    """What a constructor does about its base's arguments, besides handing on `**kwargs`."""
+    """The base class's arguments that a constructor sets or reads, besides passing `**kwargs`."""
 
     positional: int = 0
     keywords: frozenset[str] = frozenset()

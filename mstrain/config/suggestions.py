@@ -7,7 +7,7 @@ from unicodedata import normalize
 MAX_LISTED = 16
 ALIKE, NEARLY_THE_SAME = 0.6, 0.8
 
-_ELSEWHERE = {
+_OTHER_FRAMEWORKS = {
     "Dense": "linear",
     "bfloat16": "bf16",
     "data": "dataset",
@@ -27,9 +27,9 @@ _ELSEWHERE = {
 
 
 def nearest(word: str, choices: Collection[str], likeness: float = ALIKE) -> str | None:
-    """The choice that `word` most likely misspells or abbreviates."""
+    """Return the choice that `word` most likely misspells or abbreviates."""
     typed = normalize("NFKC", word[:100]).lower()
-    for choice, synonyms in _ELSEWHERE.items():
+    for choice, synonyms in _OTHER_FRAMEWORKS.items():
         if choice in choices and typed in synonyms.split():
             return choice
     by_spelling = {choice.lower(): choice for choice in choices}
@@ -45,12 +45,12 @@ def nearest(word: str, choices: Collection[str], likeness: float = ALIKE) -> str
 
 
 def initials(name: str) -> str:
-    """`lr` for `learning_rate`."""
+    """Abbreviate a name, as in `lr` for `learning_rate`."""
     return "".join(word[:1] for word in name.split("_"))
 
 
 def advice(word: str, choices: Collection[str], list_all: bool = True) -> str:
-    """The end of a message about `word`, which is none of the choices."""
+    """Return a suggestion to append to an error about the unknown `word`."""
     for choice in choices:
         if word.startswith("0") and choice.lower() == "o" + word[1:]:
             return f"; write `{choice}`, with the letter O and not a zero"

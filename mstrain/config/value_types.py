@@ -1,4 +1,4 @@
-"""What a value must look like, derived from a type annotation."""
+"""Readers and JSON Schemas for config values, derived from type annotations."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Form:
 
 
 def form_of(annotation: Any) -> Form | None:
-    """The form for an annotation, or None if no such value can be written in YAML."""
+    """Return the form for an annotation, or None if YAML cannot express the type."""
     for note in getattr(annotation, "__metadata__", ()):
         if isinstance(note, Form):
             return note
@@ -67,7 +67,7 @@ def form_of(annotation: Any) -> Form | None:
 
 
 def read_as(annotation: Any, entry: Entry) -> Any:
-    """The entry's value, converted to the annotated type. A lone value is a list of one."""
+    """Convert the entry to the annotated type. A single value counts as a list of one."""
     if (item := _item_type(annotation)) is not None:
         items = [_as_typed(each) for each in entry.items()] if item is str else entry.items()
         entry = replace(entry, value=items)
@@ -90,7 +90,7 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
 
 
 def _item_type(annotation: Any) -> Any:
-    """T, if the annotation is for any number of T and nothing else."""
+    """Return T if the annotation is a sequence of T of any length."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _item_type(arguments[0])
@@ -101,12 +101,12 @@ def _item_type(annotation: Any) -> Any:
 
 
 def _as_typed(entry: Entry) -> Entry:
-    """A name such as `2020` or `007` only looks like a number."""
+    """Keep scalars as they were typed, since a name such as `007` only looks like a number."""
     return replace(entry, value=entry.text) if isinstance(entry.value, int | float) else entry
 
 
 def choose(entry: Entry, choices: Collection[str], expected: str) -> str:
-    """The choice that the entry names, in any letter case."""
+    """Return the choice that the entry names, in any letter case."""
     word = entry.word(expected).strip()
     for choice in choices:
         if choice.lower() == word.lower():
@@ -119,7 +119,7 @@ PATH_TEXT = Form(lambda entry: str(entry.path()), lambda: {"type": "string", "ti
 
 
 def describe(schema: Schema) -> str:
-    """A JSON Schema in words."""
+    """Describe a JSON Schema in words."""
     if "title" in schema:
         return str(schema["title"])
     if "anyOf" in schema or "enum" in schema or "const" in schema:
@@ -170,7 +170,7 @@ def _either(options: list[str]) -> str:
 
 
 def _mismatch(entry: Entry, error: ValidationError, schema: Schema) -> Exception:
-    """The error for the value, or for the first wrong item of a list, which may be long."""
+    """Return the error for the value. For a list, it shows only the first wrong item."""
     position = next(iter(error.errors()[0]["loc"]), None)
     if isinstance(entry.value, list) and isinstance(position, int) and "items" in schema:
         entry, schema = replace(entry.value[position], key=entry.key), schema["items"]
@@ -184,7 +184,7 @@ def _mismatch(entry: Entry, error: ValidationError, schema: Schema) -> Exception
 
 
 def _writable(annotation: Any) -> Any:
-    """What is left of an annotation for pydantic, without the types that YAML cannot hold."""
+    """Return the annotation without the types that YAML cannot express."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin in (Union, UnionType):
         return _writable_union(arguments)
@@ -195,7 +195,7 @@ def _writable(annotation: Any) -> Any:
         base, *notes = get_args(inner) if get_origin(inner) is Annotated else (inner,)
         return Annotated[(base, *arguments[1:], *notes)]
     if origin is Literal:
-        return Annotated[annotation, BeforeValidator(lambda value: _spelt_as(value, arguments))]
+        return Annotated[annotation, BeforeValidator(lambda text: _match_choice(text, arguments))]
     if origin in _CONTAINERS:
         parts = tuple(... if part is ... else _writable(part) for part in arguments)
         if None in parts:
@@ -212,8 +212,8 @@ def _writable_union(options: tuple[Any, ...]) -> Any:
     return _SIMPLE[Tensor] if Tensor in options else None
 
 
-def _spelt_as(value: Any, choices: tuple[Any, ...]) -> Any:
-    """In any letter case, and with or without underscores: `HeNormal` is `he_normal`."""
+def _match_choice(value: Any, choices: tuple[Any, ...]) -> Any:
+    """Match a choice, ignoring letter case and underscores: `HeNormal` is `he_normal`."""
     if not isinstance(value, str):
         return value
     spellings = {str(choice).lower().replace("_", ""): choice for choice in choices}

@@ -1,4 +1,4 @@
-"""Making the next batches while the step works on this one."""
+"""Preparing the next batches in other threads while the step runs."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

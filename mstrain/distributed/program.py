@@ -19,11 +19,11 @@ from mstrain.distributed.world import world
 from mstrain.errors import UsageError
 
 _compared: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
-"""By identity, the variables that are known to have started out equal on all ranks."""
+"""The variables whose initial values were found equal on all ranks, by `id`."""
 
 
 class ShardedProgram:
-    """`program` is the rank's graph, compiled. Nothing needs other ranks before the first call."""
+    """Wraps one rank's compiled graph. It first contacts the other ranks when it is called."""
 
     def __init__(self, share: RankGraph, program: Program, on_gpu: bool) -> None:
         self.share, self._program, self._on_gpu = share, program, on_gpu
@@ -65,12 +65,12 @@ class ShardedProgram:
         self._connected = True
 
     def _require_equal_starts(self, inputs: Sequence[Array]) -> None:
-        """Ranks that disagree about a whole tensor would train on a patchwork without noticing."""
+        """Check that replicated tensors are equal on all ranks, or they would silently diverge."""
         read = [x for x in self.share.graph.reads if not isinstance(x, VariablePart)]
         new = [x for x in (*read, *self.share.parts) if id(x) not in _compared]
         whole = [place for place in range(len(inputs)) if place not in self.share.own_rows]
         own = [_digest(inputs[place]) for place in whole] + [_digest(x.asnumpy()) for x in new]
-        complaints = [
+        messages = [
             f"input {place} differs between ranks. Give every rank the whole batch, or hand over"
             " only its rows through context.from_own_rows"
             for place in whole
@@ -80,9 +80,9 @@ class ShardedProgram:
             for x in new
         ]
         every = world().all_gather(own, f"compares {len(own)} tensors")
-        for complaint, *digests in zip(complaints, *every, strict=True):
+        for message, *digests in zip(messages, *every, strict=True):
             if len(set(digests)) > 1:
-                raise UsageError(complaint)
+                raise UsageError(message)
         _compared.update({id(x): x for x in new})
 
 
@@ -96,7 +96,7 @@ def _place(part: VariablePart, values: Array) -> VariablePart:
 
 
 def _fetch(shape: tuple[int, ...], part: VariablePart) -> Array:
-    """The whole value, from the first replica of each part. All ranks must ask together."""
+    """Gather the whole value from the first replica of each shard. All ranks must call this."""
     ranks, layout = world(), part.layout
     replicated = set(mesh_axes(ranks.size)) - layout.cut_by
     is_first = not any(axis.place(ranks.rank) for axis in replicated)

@@ -1,4 +1,4 @@
-"""Weights and graphs on their way in and out: safetensors, MindSpore's `.ckpt`, timm and ONNX."""
+"""Importing and exporting weights and graphs: safetensors, MindSpore's `.ckpt`, timm and ONNX."""
 
 from mstrain.interchange.checkpoints import load_checkpoint, load_param_into_net, save_checkpoint
 from mstrain.interchange.hub import is_hub_name

@@ -66,10 +66,10 @@ def load_checkpoint(
     remove_redundancy: bool = False,
     format: Format = "ckpt",
 ) -> dict[str, Parameter | str]:
-    """The parameters in a file, a run's folder or a Hugging Face model, by name.
+    """Return the parameters in a file, a run's folder or a Hugging Face model, by name.
 
     Only names are kept that start with `specify_prefix`, do not start with `filter_prefix` and
-    please `choice_func`. With `net` they are also loaded into it, and unless some were filtered
+    pass `choice_func`. With `net` they are also loaded into it, and unless some were filtered
     out, it must find all its weights. A checksum in the file is always verified.
     """
     _refuse_encryption(dec_key)

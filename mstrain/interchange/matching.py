@@ -45,7 +45,7 @@ class Match:
 
 
 def match(network: nn.Cell, arrays: Mapping[str, Array], strict: bool) -> Match:
-    """Changes nothing, and raises if a pair does not fit.
+    """Pair arrays with parameters without loading them. Raise if a pair does not fit.
 
     Unless `strict`, all names may differ by one prefix, floats and integers may differ in width,
     and a head may differ in its number of classes.
@@ -79,7 +79,7 @@ def listed(names: Collection[str]) -> str:
 
 
 def _prefixes(wanted: Collection[str], stored: Collection[str]) -> tuple[str, str]:
-    """What to take off the network's names and put on instead, so that the most are found.
+    """Return the prefix to remove from the network's names, and the one to add, to match most.
 
     A network that was saved or is loaded inside another cell has that cell's prefix.
     """
@@ -88,10 +88,10 @@ def _prefixes(wanted: Collection[str], stored: Collection[str]) -> tuple[str, st
         return "", ""
     weights = [name for name in stored if not is_training_state(name)]
     first = next(iter(wanted))
-    for own, _ in _cuts([first]):
+    for own, _ in _prefix_splits([first]):
         if all(name.startswith(own) for name in wanted):
             rests = {name.removeprefix(own) for name in wanted}
-            pairs = ((own, head) for head, rest in _cuts(weights) if rest in rests)
+            pairs = ((own, head) for head, rest in _prefix_splits(weights) if rest in rests)
             found.update(pair for pair in pairs if any(pair))
     most = max(found.values())
     best = [pair for pair, count in found.items() if count == most]
@@ -99,8 +99,8 @@ def _prefixes(wanted: Collection[str], stored: Collection[str]) -> tuple[str, st
     return ("", "") if ambiguous else best[0]
 
 
-def _cuts(names: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each way to cut each name after a dot, or before its start."""
+def _prefix_splits(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Split each name into a prefix and the rest, at its start and after each dot."""
     for name in names:
         for start in [0, *(dot.end() for dot in islice(re.finditer(r"\.", name), DEEPEST_PREFIX))]:
             yield name[:start], name[start:]
@@ -109,7 +109,7 @@ def _cuts(names: Iterable[str]) -> Iterator[tuple[str, str]]:
 def _resized_head(
     network: nn.Cell, values: Mapping[Parameter, Array]
 ) -> tuple[list[Parameter], list[str]]:
-    """The last Dense's parameters and a note, if they differ in nothing but the class count."""
+    """Return the last Dense's parameters and a note, if only their class count differs."""
     owners = [cell for _, cell in network.cells_and_names() if any(cell.parameters_dict(False))]
     if not owners or not isinstance(head := owners[-1], nn.Dense):
         return [], []

@@ -18,7 +18,7 @@ from mstrain.core.shapes import Shape
 from mstrain.errors import UsageError
 
 Stored: TypeAlias = dict[str, Array | str]
-"""What a file of weights holds, by name."""
+"""The contents of a weights file, by name."""
 
 MAX_ENTRIES, MAX_RANK, MAX_NAME_BYTES = 50_000, 32, 4096
 SLICE_BYTES = 512 << 20
@@ -43,11 +43,11 @@ class _Entry(NamedTuple):
     dims: Shape
     type: str
     content: range
-    """Where its bytes are in the file."""
+    """The offsets of the tensor's bytes in the file."""
 
 
 class _Reader:
-    """Every length is held against the end of what encloses it, before anything is allocated."""
+    """Checks every length against the enclosing message before allocating anything."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

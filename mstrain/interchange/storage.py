@@ -1,4 +1,4 @@
-"""Named arrays in a file: safetensors, or MindSpore's `.ckpt` where the name ends so."""
+"""Named arrays in a file: safetensors, or MindSpore's `.ckpt` if the name has that suffix."""
 
 from collections.abc import Mapping
 from os.path import expanduser
@@ -24,7 +24,7 @@ _BATCH_NORM_NAMES = {
 
 
 def locate(source: str) -> Path:
-    """The file that a path, a run's folder or a Hugging Face name stands for."""
+    """Return the weights file for a path, a run's folder or a Hugging Face name."""
     if hub.is_hub_name(source):
         return hub.fetch(source)
     path = Path(expanduser(source))
@@ -41,7 +41,7 @@ def locate(source: str) -> Path:
 
 
 def read(path: Path) -> Stored:
-    """What the file holds, with PyTorch's names for a BatchNorm's parameters changed to ours."""
+    """Read the file, renaming PyTorch's BatchNorm parameters to ours."""
     try:
         with path.open("rb") as file:
             pickled = file.read(4).startswith(_PICKLE_STARTS)

@@ -10,7 +10,7 @@ from mstrain.interchange import storage
 from mstrain.interchange.matching import Match, is_training_state, listed, match
 
 LOSS_PREFIX = "loss."
-"""A run's model file has the parameters of a loss that learns, after this."""
+"""Marks the parameters of a trainable loss in a run's model file."""
 
 
 def load_weights(network: nn.Cell, source: str) -> list[str]:
@@ -29,7 +29,7 @@ def load_weights(network: nn.Cell, source: str) -> list[str]:
 
 
 def restore_weights(network: nn.Cell, path: Path) -> None:
-    """Give the network its own weights back, with the very names, shapes and dtypes."""
+    """Load weights that must match the network's names, shapes and dtypes exactly."""
     _fitted(network, path, str(path), strict=True).assign()
 
 

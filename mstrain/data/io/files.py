@@ -1,4 +1,4 @@
-"""Finding the user's files, and saying in words what went wrong with one."""
+"""Finding the user's files, and reporting those that cannot be read."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -17,11 +17,11 @@ class Listing(NamedTuple):
     names: list[str]
     """Paths below the folder, with slashes, in order."""
     others: list[str]
-    """Those with another ending."""
+    """The files that have another suffix."""
 
 
 def files_in(folder: Path, endings: Collection[str]) -> Listing:
-    """The files at any depth, without hidden ones and those that operating systems leave behind."""
+    """List the files at any depth, except hidden ones and the operating system's own."""
     listing, wanted = Listing([], []), tuple(endings)
     pending: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
     while pending:
@@ -41,7 +41,7 @@ def files_in(folder: Path, endings: Collection[str]) -> Listing:
 
 
 def folders_in(folder: Path) -> dict[str, Path]:
-    """The folders that `files_in` would enter first, by their names in lower case."""
+    """Return the direct subfolders that are not hidden, by their names in lower case."""
     with reading(folder):
         inside = {each.name.lower(): each for each in folder.iterdir() if each.is_dir()}
     return {name: each for name, each in inside.items() if not _is_clutter(name)}
@@ -70,7 +70,7 @@ def not_text(path: Path, encoding: str) -> UsageError:
 
 
 def quoted(text: str) -> str:
-    """The user's text for a message: short, and with control characters spelt out."""
+    """Quote the user's text for a message, shortened and with control characters escaped."""
     return repr(text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}...")
 
 

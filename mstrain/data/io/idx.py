@@ -18,7 +18,7 @@ _UNSIGNED_BYTES = b"\x00\x00\x08"
 
 
 def read_idx(path: Path, rank: int) -> Array:
-    """The unsigned bytes, of `rank` dimensions, in a plain or `.gz` file."""
+    """Read an array of unsigned bytes with `rank` dimensions from a plain or `.gz` file."""
     header = struct.Struct(f">3sB{rank}I")
     is_packed = path.suffix.lower() == ".gz"
     try:
@@ -30,7 +30,7 @@ def read_idx(path: Path, rank: int) -> Array:
                 raise UsageError(
                     f"{path} says it holds {prod(shape):,} bytes; 1 to {MAX_BYTES:,} are allowed"
                 )
-            if _is_surely_not_of(header.size + prod(shape), path, is_packed):
+            if _cannot_have_size(header.size + prod(shape), path, is_packed):
                 raise _broken_promise(path, prod(shape))
             content = bytearray()  # grows with what is there, whatever the header says
             while piece := file.read(min(PIECE_BYTES, prod(shape) + 1 - len(content))):
@@ -42,8 +42,8 @@ def read_idx(path: Path, rank: int) -> Array:
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
-def _is_surely_not_of(size: int, path: Path, is_packed: bool) -> bool:
-    """What shows without reading. A gzip file ends with the size of its last member alone."""
+def _cannot_have_size(size: int, path: Path, is_packed: bool) -> bool:
+    """Rule a size out without unpacking. A gzip trailer gives only its last member's size."""
     if not is_packed:
         return path.stat().st_size != size
     with path.open("rb") as file:

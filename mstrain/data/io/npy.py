@@ -37,7 +37,7 @@ def map_npy(path: Path) -> Array:
 
 
 def read_npz(path: Path, required: str, optional: Collection[str]) -> dict[str, Array]:
-    """Those of the named arrays that are in the archive, under names in any letter case."""
+    """Read the named arrays that the archive has, matching names in any letter case."""
     try:
         with reading(path), zipfile.ZipFile(path) as archive:
             members = {

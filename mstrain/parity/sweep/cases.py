@@ -1,4 +1,4 @@
-"""A sweep file, and the cases that it stands for."""
+"""A sweep file, and the cases that it expands to."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The case among the others of its kind."""
+        """The config and overrides, which tell the case from others of its kind."""
         return one_line(" ".join([self.config_name, *self.overrides]))
 
     @property
@@ -60,7 +60,7 @@ def default_sweep() -> Path:
 
 
 def read_sweep(path: Path) -> list[Case]:
-    """Neighbours differ in their config, so they share no kernels when they run side by side."""
+    """Return the cases. Configs vary fastest, so concurrent cases compile different kernels."""
     try:
         entry = parse_file(Path(expanduser(path)))
     except OSError as error:
@@ -150,7 +150,7 @@ class _Sweep:
 
 
 def _exclusion(entry: Entry, axes: dict[str, list[str]]) -> dict[str, set[str]]:
-    """The values that it names on each of its axes. Under a matrix key, a list is one value."""
+    """Return the excluded values of each axis. Under a matrix key, a list is one value."""
     assert isinstance(entry.value, dict)
     named = {}
     for key, item in entry.value.items():

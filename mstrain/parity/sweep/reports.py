@@ -8,7 +8,7 @@ from mstrain.system.quoting import one_line, printable
 
 
 def junit(results: Results) -> str:
-    """Whatever fails the sweep is a failure or an error here too, as CI services count those."""
+    """Return JUnit XML, in which every case that fails the sweep is a failure or an error."""
     suite = ElementTree.Element("testsuite", name="mstrain parity")
     for result in results:
         case = result.case
@@ -68,7 +68,7 @@ def _fence(text: str, least: int) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span, in which no markup, mention or link is read."""
+    """Wrap text in a Markdown code span, which disables markup, mentions and links."""
     line = one_line(text)
     return f"{_fence(line, 1)} {line} {_fence(line, 1)}" if "`" in line else f"`{line}`"
 

@@ -1,4 +1,4 @@
-"""How the cases of a sweep came out."""
+"""The results of a sweep's cases."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
 
 class Results(list[Result]):
-    """In the order of the cases."""
+    """The result of each case, in the order of the cases."""
 
     @property
     def passed(self) -> bool:
@@ -53,7 +53,7 @@ class Results(list[Result]):
 
     @property
     def are_all_mistakes(self) -> bool:
-        """Then the mistake lies in what the cases share: the command or the sweep."""
+        """Whether every case was refused, which points to the command or the sweep file."""
         tried = [result for result in self if result.status != "skipped"]
         return bool(tried) and all(result.is_mistake for result in tried)
 
@@ -70,7 +70,7 @@ class Results(list[Result]):
         return tally
 
     def grid(self) -> tuple[list[str], dict[str, dict[str, Result]]]:
-        """The comparisons as columns, and a row for each config and combination."""
+        """Arrange the results with a column for each comparison, and a row for each label."""
         rows: dict[str, dict[str, Result]] = {}
         for result in sorted(self, key=lambda result: result.case.config_name):
             rows.setdefault(result.case.label, {})[result.case.kind] = result
@@ -85,7 +85,7 @@ class Results(list[Result]):
         }
 
     def as_one_comparison(self) -> dict[str, Any]:
-        """The cases of one kind, with the keys of a single verdict as well."""
+        """Return the JSON for cases of one kind, which also has the keys of a single verdict."""
         verdicts = [result.verdict for result in self if result.verdict]
         sides = verdicts[0].sides if verdicts else ()
         diverged = (each.as_json()["first_divergence"] for each in verdicts if each.divergence)
