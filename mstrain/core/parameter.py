@@ -130,6 +130,17 @@ class Parameter(Tensor):
 
         return self.resident_buffer(order, place, np.asarray)
 
+    def peek(self) -> Array:
+        """Return the value without copying host memory. The next step may change the array."""
+        return self._peek().array()
+
+    def swap(self, other: Parameter) -> None:
+        """Exchange values with a parameter of the same shape and dtype, copying nothing."""
+        assert scope.trace is None
+        assert self.spec == other.spec
+        self._value, other._value = other._value, self._value
+        Parameter.generation += 1
+
     def _peek(self) -> Tensor:
         """The value, in memory that a program may still change."""
         value = self._value

@@ -24,7 +24,7 @@ from mstrain.core.executor import DLPACK_HOST, DeviceArray, active, imported
 from mstrain.core.graph import Node
 from mstrain.core.scope import escaped_error, scope, user_line
 from mstrain.core.shapes import Axes, Shape, Spec, axes_of, axis_of
-from mstrain.errors import ShapeError, TraceError
+from mstrain.errors import ShapeError, TraceError, UsageError
 
 Operand: TypeAlias = "Tensor | Array | np.generic | bool | int | float | Sequence[Any]"
 
@@ -103,6 +103,9 @@ class Tensor:
         values = "traced" if self.node is not None else f"value={self.array()}"
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, {values})"
 
+    def __str__(self) -> str:
+        return str(self.array()) if type(self) is Tensor and self.node is None else repr(self)
+
     # Values
 
     def value(self) -> Tensor:
@@ -174,7 +177,7 @@ class Tensor:
         return index(self.item())
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if specification else repr(self)
+        return format(self.item(), specification) if specification else str(self)
 
     # Arithmetic
 
@@ -343,7 +346,7 @@ class Tensor:
 
     view = reshape
 
-    def flatten(self, *, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         shape = self.shape or (1,)
         start, stop = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape)) + 1
         if stop <= start:
@@ -363,15 +366,22 @@ class Tensor:
         return self.reshape([n for each, n in enumerate(self.shape) if n != 1 or each not in axes])
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
-        """Permute the axes; with no argument, reverse them."""
+        """As `permute`, but refuse two axes where exchanging and ordering them would differ."""
+        if len(axes) == self.ndim == 2 and [axis_of(x, 2) for x in _integers(axes)] == [0, 1]:
+            raise UsageError(
+                f"transpose{axes} exchanges the axes in MindSpore's pynative mode, and does nothing"
+                f" in its graph mode; write swapaxes{axes} or permute{axes}"
+            )
+        return self.permute(*axes)
+
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """Put the axes in this order; with no argument, reverse them."""
         order = _integers(axes) or range(self.ndim)[::-1]
         if len(order) == 2 < self.ndim:
             raise ShapeError(
                 f"transpose takes an order of all {self.ndim} axes; to exchange two, use swapaxes"
             )
         return primitives.transpose(self, axes=tuple(axis_of(axis, self.ndim) for axis in order))
-
-    permute = transpose
 
     @property
     def T(self) -> Tensor:
@@ -383,13 +393,24 @@ class Tensor:
         return self.transpose([swapped.get(axis, axis) for axis in range(self.ndim)])
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+        """A size of -1 keeps that axis as it is."""
         sizes = _integers((shape,))
+        if -1 in sizes and (added := len(sizes) - self.ndim) >= 0:
+            own = (-1,) * added + self.shape
+            sizes = tuple(old if new == -1 else new for new, old in zip(sizes, own, strict=True))
         return self.value() if sizes == self.shape else primitives.broadcast(self, shape=sizes)
 
     # Reductions
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """Booleans and integers are summed as int64."""
+    def sum(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        """Booleans and integers are summed as int64, unless `dtype` is given.
+
+        As in MindSpore, True or False in place of `dtype` is `keepdims`.
+        """
+        if isinstance(dtype, int | np.bool_):
+            dtype, keepdims = None, bool(dtype)
+        if dtype is not None:
+            return self.astype(dtype).sum(axis, keepdims=keepdims).astype(dtype)
         terms = self if self.dtype in FLOATS else self.astype(int64)
         return primitives.reduce_sum.over(terms, axis, keepdims)
 
@@ -398,7 +419,7 @@ class Tensor:
         x = dispatch.cast_for("mean", dispatch.as_float(self))
         count = prod(x.shape[each] for each in axes_of(axis, x.ndim))
         with scope.changed(precision=None):  # the sum may overflow a half where the mean does not
-            total = x.astype(widened(x.dtype)).sum(axis, keep_dims or keepdims)
+            total = x.astype(widened(x.dtype)).sum(axis, keepdims=_flag(keep_dims) or keepdims)
             return (total / count).astype(x.dtype)
 
     def var(self, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
@@ -408,11 +429,15 @@ class Tensor:
     def std(self, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
         return precision.composite(_deviation)(self, axis, ddof, keepdims)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return primitives.reduce_max.over(self, axis, keepdims)
+    def max(self, dim: Axes = None, /, keepdims: bool = False, *, axis: Axes = None) -> Tensor:
+        """Return the largest values. `ops.max` also returns their positions."""
+        values = primitives.reduce_max.over(self, axis if dim is None else dim, keepdims)
+        return _Extremes(values, "max") if isinstance(dim, int) else values
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return primitives.reduce_min.over(self, axis, keepdims)
+    def min(self, dim: Axes = None, /, keepdims: bool = False, *, axis: Axes = None) -> Tensor:
+        """Return the smallest values. `ops.min` also returns their positions."""
+        values = primitives.reduce_min.over(self, axis if dim is None else dim, keepdims)
+        return _Extremes(values, "min") if isinstance(dim, int) else values
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The position of the first largest element."""
@@ -423,10 +448,47 @@ class Tensor:
         return primitives.reduce_min.position(self, axis, keepdims)
 
     def any(self, axis: Axes = None, keep_dims: bool = False) -> Tensor:
-        return self.astype(bool_).max(axis, keep_dims)
+        return self.astype(bool_).max(axis=axis, keepdims=keep_dims)
 
     def all(self, axis: Axes = None, keep_dims: bool = False) -> Tensor:
-        return self.astype(bool_).min(axis, keep_dims)
+        return self.astype(bool_).min(axis=axis, keepdims=keep_dims)
+
+
+class _Extremes(Tensor):
+    """The values of `x.max(1)`, which is (values, positions) in MindSpore's pynative mode.
+
+    Code that takes them for that pair would get rows instead, so it is refused.
+    """
+
+    def __init__(self, values: Tensor, name: str) -> None:
+        self._plain, self._name = values, name
+        self.shape, self.dtype, self.node = values.shape, values.dtype, values.node
+        if values.node is None:
+            self._array = values._array
+
+    def value(self) -> Tensor:
+        return self._plain
+
+    def __str__(self) -> str:
+        return str(self._plain)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        if isinstance(key, int) and -2 <= key < 2:
+            self.__iter__()
+        return self._plain[key]
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            f"{user_line()}: x.{self._name}(n) is a pair in MindSpore's pynative mode, and only the"
+            f" values in its graph mode; write x.{self._name}(axis=n) for the values, or"
+            f" ops.{self._name}(x, n) for (values, positions)"
+        )
+
+
+def _flag(keep_dims: Any) -> bool:
+    if not isinstance(keep_dims, int | np.bool_):
+        raise UsageError(f"keep_dims must be True or False, not {keep_dims!r}; cast with astype")
+    return bool(keep_dims)
 
 
 def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> Tensor:

@@ -48,11 +48,11 @@ def std(input: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False)
 
 
 def amax(input: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return input.max(axis, keepdims)
+    return input.max(axis=axis, keepdims=keepdims)
 
 
 def amin(input: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return input.min(axis, keepdims)
+    return input.min(axis=axis, keepdims=keepdims)
 
 
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -98,7 +98,7 @@ def vector_norm(x: Tensor, ord: float = 2, axis: Axes = None, keepdims: bool = F
     """sum(|x| ** ord) ** (1 / ord). At the zero vector the gradient is zero."""
     x = as_float(x)
     if ord == inf:
-        return abs(x).max(axis, keepdims)
+        return abs(x).max(axis=axis, keepdims=keepdims)
     total = (x * x if ord == 2 else abs(x) ** positive("ord", ord)).sum(axis, keepdims)
     safe = primitives.where(total == 0, 1, total)
     return primitives.where(total == 0, 0, safe.sqrt() if ord == 2 else safe ** (1 / ord))

@@ -1,5 +1,6 @@
-"""The compiled graphs of one function, by the arguments and the state they were built for."""
+"""Cache a function's compiled graphs by its arguments and by the state that it reads."""
 
+import random
 import warnings
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -19,17 +20,18 @@ from mstrain.runtime.context import get_context
 from mstrain.runtime.guards import Guards
 from mstrain.runtime.pytree import as_arguments, map_tensors, signature, tensors_in
 
-# Every program owns its working memory, so the oldest ones are dropped.
-MOST_SIGNATURES = 64
+MOST_SIGNATURES = 256
 MOST_STATES_PER_SIGNATURE = 4
 SUSPICIOUSLY_MANY_BUILDS = 100
+
+_eviction = random.Random(0)
 
 
 class Compiled(NamedTuple):
     program: Program
     guards: Guards
     package: Callable[[list[Array]], Any]
-    """Makes the function's result of the program's outputs."""
+    """Builds the function's result from the program's outputs."""
     subjects: Any
 
 
@@ -56,7 +58,7 @@ class GraphCache:
     def call_each(
         self, function: Callable[..., Any], calls: Sequence[tuple[Tensor, ...]]
     ) -> list[Array] | None:
-        """Make the calls in one go and stack their outputs, or return None if that cannot be."""
+        """Make all the calls in one native call and stack the outputs. Return None if it cannot."""
         columns = list(zip(*calls, strict=True))
         if not calls or not all(map(_are_alike, columns)):
             return None
@@ -75,7 +77,7 @@ class GraphCache:
         kwargs: dict[str, Any],
         tag: object = None,
     ) -> tuple[Compiled, list[Array]]:
-        """The graph for this call, compiled now if none fits, and its input arrays."""
+        """Return the graph for this call and its input arrays. Compile it if none fits."""
         parts: list[object] = [tag, executor.active(), scope.precision, parallel.division]
         arrays: list[Array] = []
         own_rows: tuple[int, ...] = ()
@@ -98,9 +100,10 @@ class GraphCache:
         else:
             entry = self._build(function, args, kwargs, own_rows)
         others = [other for other in entries if other is not entry]
+        if not entries and len(self._entries) >= MOST_SIGNATURES:
+            # Training visits its shapes in a cycle, in which the oldest is the next one needed.
+            del self._entries[_eviction.choice(list(self._entries))]
         self._entries[key] = [entry, *others][:MOST_STATES_PER_SIGNATURE]
-        if len(self._entries) > MOST_SIGNATURES:
-            del self._entries[next(iter(self._entries))]
         return entry, arrays
 
     def _build(
@@ -136,7 +139,7 @@ def _are_alike(arguments: Sequence[Any]) -> bool:
 
 
 def _input_arrays(tree: Any) -> tuple[list[Array], tuple[int, ...]]:
-    """The arrays of a call's tensors, and the places of those that have only this rank's rows."""
+    """Return the arrays of a call's tensors, and the positions of those that are local shards."""
     tensors = [each for each in tensors_in(tree) if not isinstance(each, Parameter)]
     own_rows = tuple(
         place

@@ -87,6 +87,15 @@ def test_a_parameter_argument_stays_a_variable(mode):
     assert (float(first), float(second)) == (2, 11)
 
 
+def test_a_graph_follows_swapped_parameters(mode):
+    bump = Calls(lambda variable: variable.set_data(variable + 1))
+    first, second = Parameter([0.0]), Parameter([10.0])
+    bump(first)
+    first.swap(second)
+    bump(first)
+    assert (first.peek().tolist(), second.peek().tolist()) == ([11], [1])
+
+
 def test_a_result_is_never_overwritten(mode):
     class Counter(nn.Cell):
         def __init__(self):
@@ -125,14 +134,23 @@ def test_a_copy_of_a_cell_does_not_run_the_original(graph_mode):
     assert (clone(x).item(), dense(x).item()) == (5, before)
 
 
-def test_endless_recompiling_warns_and_forgets_old_graphs(graph_mode, monkeypatch):
-    monkeypatch.setattr(graph_cache, "MOST_SIGNATURES", 2)
+def test_endless_recompiling_warns(graph_mode, monkeypatch):
     monkeypatch.setattr(graph_cache, "SUSPICIOUSLY_MANY_BUILDS", 4)
     tagged, x = Calls(lambda x, tag: x), Tensor(1.0)
     for tag in 0, 1, 2, 2, 1:
         tagged(x, tag)
     with pytest.warns(UserWarning, match="compiled 4 times"):
-        tagged(x, 0)
+        tagged(x, 3)
+
+
+@pytest.mark.parametrize(("limit", "builds"), [(256, range(65, 66)), (64, range(68, 85))])
+def test_a_cycle_of_shapes_is_not_rebuilt_every_epoch(limit, builds, graph_mode, monkeypatch):
+    monkeypatch.setattr(graph_cache, "MOST_SIGNATURES", limit)
+    monkeypatch.setattr(executor, "_active", executor.ReferenceExecutor())
+    double = Calls(lambda x: x * 2)
+    for length in [*range(1, 66)] * 4:
+        double(np.ones(length))
+    assert double.graph_cache.builds in builds
 
 
 def test_graph_of_takes_specs_and_tensors():
