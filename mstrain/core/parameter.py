@@ -135,9 +135,13 @@ class Parameter(Tensor):
         return self._peek().array()
 
     def swap(self, other: Parameter) -> None:
-        """Exchange values with a parameter of the same shape and dtype, copying nothing."""
+        """Exchange values with a parameter of the same shape and dtype, copying no host memory."""
         assert scope.trace is None
         assert self.spec == other.spec
+        for each in self, other:
+            # A device's program is bound to its own buffers, so only host memory can move.
+            if isinstance(each._value, ResidentBuffer) and type(each._value.held) is not np.ndarray:
+                each.value()
         self._value, other._value = other._value, self._value
         Parameter.generation += 1
 
