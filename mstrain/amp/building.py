@@ -1,4 +1,4 @@
-"""One call from a network and an optimizer to a mixed-precision training step."""
+"""Build a mixed-precision training step from a network and an optimizer."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""What each amp level asks of each cell and operation."""
+"""The precision of each cell and operation under each amp level."""
 
 from functools import cache, partial
 from typing import Any
@@ -32,7 +32,7 @@ def apply_level(network: Cell, level: str, dtype: Any = float16) -> Cell:
 
 
 def auto_mixed_precision(network: Cell, amp_level: str = "O0", dtype: Any = float16) -> Cell:
-    """`apply_level`, and under O2 and O3 a wrapper that gives the outputs in float32."""
+    """Apply the level. Under O2 and O3, wrap the network so that it returns float32."""
     apply_level(network, amp_level, dtype)
     return Float32Outputs(network) if _level(amp_level) in ("O2", "O3") else network
 

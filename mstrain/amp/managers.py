@@ -5,7 +5,7 @@ from mstrain.nn.loss_scale import DynamicLossScaleUpdateCell, FixedLossScaleUpda
 
 
 class LossScaleManager:
-    """A view from Python of the scale that a training step keeps in its update cell."""
+    """Gives Python access to the loss scale that a training step's update cell holds."""
 
     def __init__(self, cell: FixedLossScaleUpdateCell) -> None:
         self._cell = cell
@@ -18,7 +18,7 @@ class LossScaleManager:
         self._cell(Tensor(bool(overflow)))
 
     def get_update_cell(self) -> FixedLossScaleUpdateCell | None:
-        """The cell for TrainOneStepWithLossScaleCell, or None if overflows are not looked for."""
+        """Return the cell for TrainOneStepWithLossScaleCell, or None to ignore overflows."""
         return self._cell
 
 

@@ -35,7 +35,7 @@ class CustomRecord(NamedTuple):
 
 
 class Tape:
-    """Remembers the operations that depend on its sources.
+    """Records the operations that depend on its sources.
 
     Every differentiation has its own tape. An outer tape records an inner one's backward pass
     like any other computation, which is all that higher orders need.
@@ -79,7 +79,7 @@ class Tape:
         return output.value() in self._dependent
 
     def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
-        """For each source, the gradient of sum(output * seed) over all outputs.
+        """Return each source's gradient of sum(output * seed) over all outputs.
 
         A seed has its output's shape and dtype. This uses the tape up, so that each saved
         activation is freed as soon as the backward pass has gone by it.

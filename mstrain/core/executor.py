@@ -1,4 +1,4 @@
-"""What a back end provides, and the NumPy reference against which back ends are judged."""
+"""The interface of a back end, and the NumPy reference that back ends are checked against."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ DLPACK_HOST = 1
 
 
 class DeviceArray:
-    """What a back end returns in place of an array when the values lie in a device's memory.
+    """An array in a device's memory, which a back end returns in place of a NumPy array.
 
-    They may still be on their way, and they never change.
+    The device may still be computing the values. Once computed, they never change.
     """
 
     shape: Shape
@@ -35,7 +35,7 @@ class DeviceArray:
         raise NotImplementedError
 
     def suits(self, executor: Executor) -> bool:
-        """Whether that back end takes this in place of an array."""
+        """Whether that back end can use this array without a download."""
         raise NotImplementedError
 
     def __dlpack__(self, **request: Any) -> Any:
@@ -65,10 +65,10 @@ class Executor(Protocol):
 
 @runtime_checkable
 class Adopter(Protocol):
-    """An executor whose device other libraries use too."""
+    """An executor that can import other libraries' device arrays."""
 
     def adopt(self, source: Any) -> DeviceArray:
-        """A copy of another library's array that is not on the host."""
+        """Copy another library's device array."""
 
 
 class ReferenceExecutor:
@@ -121,7 +121,7 @@ def install(executor: Executor) -> None:
 
 
 def imported(source: Any) -> Array | DeviceArray:
-    """A copy of an array that speaks DLPack. It stays on a device that the executor uses."""
+    """Copy an array through DLPack. It stays on its device if the executor uses that device."""
     if source.__dlpack_device__()[0] != DLPACK_HOST and isinstance(_active, Adopter):
         return _active.adopt(source)
     return np.from_dlpack(source, device="cpu").copy()

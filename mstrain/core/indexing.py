@@ -16,7 +16,7 @@ from mstrain.core.tensor import Tensor
 
 def select(x: Tensor, key: Any) -> Tensor:
     entries = [_as_array(entry) for entry in (key if isinstance(key, tuple) else (key,))]
-    parts = _spelled_out(entries, x.shape)
+    parts = _expanded(entries, x.shape)
     gathering = any(isinstance(part, Tensor) for part in parts)
     sizes = iter(x.shape)
     ranges: list[range] = []
@@ -41,11 +41,11 @@ def select(x: Tensor, key: Any) -> Tensor:
     if ranges != [range(size) for size in x.shape]:
         x = primitives.strided_slice(x, ranges=tuple(ranges))
     x = x.reshape(shape)
-    return _gather_axes(x, indices, _are_neighbours(entries)) if gathering else x
+    return _gather_axes(x, indices, _are_adjacent(entries)) if gathering else x
 
 
 def _as_array(entry: Any) -> Any:
-    """Sequences and masks as NumPy arrays. Slices, integers and index tensors stay."""
+    """Convert sequences and masks to NumPy arrays. Leave slices, integers and index tensors."""
     if isinstance(entry, Tensor):
         # The result's shape depends on a mask's values, so a traced mask raises here.
         return entry.array() if entry.dtype == bool_ else entry
@@ -58,8 +58,8 @@ def _is_mask(entry: Any) -> bool:
     return isinstance(entry, np.ndarray) and entry.dtype == bool_
 
 
-def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
-    """One part for each axis, and None for each new axis: no ellipsis, arrays or masks."""
+def _expanded(entries: list[Any], shape: Shape) -> list[Any]:
+    """Expand ellipses and masks into one entry for each axis, and None for each new axis."""
     named = [entry for entry in entries if entry is not None and entry is not ...]
     unnamed = len(shape) - sum(entry.ndim if _is_mask(entry) else 1 for entry in named)
     ellipses = sum(entry is ... for entry in entries)
@@ -83,8 +83,8 @@ def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
     return parts
 
 
-def _are_neighbours(entries: list[Any]) -> bool:
-    """Whether nothing stands between the index arrays, not even an ellipsis of no axes."""
+def _are_adjacent(entries: list[Any]) -> bool:
+    """Whether the index arrays are adjacent. Even an empty ellipsis separates them."""
     places = [
         place
         for place, entry in enumerate(entries)
@@ -93,7 +93,7 @@ def _are_neighbours(entries: list[Any]) -> bool:
     return places[-1] - places[0] == len(places) - 1
 
 
-def _gather_axes(x: Tensor, indices: dict[int, Tensor], neighbours: bool) -> Tensor:
+def _gather_axes(x: Tensor, indices: dict[int, Tensor], adjacent: bool) -> Tensor:
     """Index several axes at once, by flattening them into one."""
     axes = list(indices)
     if len(axes) == 1:
@@ -106,8 +106,8 @@ def _gather_axes(x: Tensor, indices: dict[int, Tensor], neighbours: bool) -> Ten
         inside = inside & (position >= -size) & (position < size)
         flat = flat * size + primitives.where(position < 0, position + size, position)
     others = [axis for axis in range(x.ndim) if axis not in indices]
-    # NumPy leaves the indexed axes in place only if they are neighbours.
-    place = axes[0] if neighbours else 0
+    # NumPy leaves the indexed axes in place only if they are adjacent.
+    place = axes[0] if adjacent else 0
     sizes = [x.shape[axis] for axis in others]
     x = x.transpose(others[:place] + axes + others[place:])
     x = x.reshape(*sizes[:place], total, *sizes[place:])

@@ -67,7 +67,7 @@ class Parameter(Tensor):
         return f"Parameter(name={self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
     def value(self) -> Tensor:
-        """The present value, which later changes leave alone."""
+        """Return the present value as a tensor, which later updates do not change."""
         if scope.trace is not None:
             return scope.trace.read(self)
         if isinstance(self._value, ResidentBuffer):
@@ -146,7 +146,7 @@ class Parameter(Tensor):
         Parameter.generation += 1
 
     def _peek(self) -> Tensor:
-        """The value, in memory that a program may still change."""
+        """Return the value as a tensor over memory that a program may still change."""
         value = self._value
         return Tensor.wrap(value.fetch(value.held)) if isinstance(value, ResidentBuffer) else value
 

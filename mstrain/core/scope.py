@@ -35,9 +35,9 @@ class Scope(threading.local):
     precision: Precision | None = None
     journals: tuple[dict[Parameter, Tensor], ...] = ()
     micro_batch: range = range(0)
-    """The rows of the batch that are being computed, if those are not all."""
+    """The rows of the micro-batch that is being computed; empty for a whole batch."""
     strategy_devices: int = 0
-    """Among how many devices shard strategies divide the trace; 0 if they are ignored."""
+    """The number of devices for shard strategies, or 0 if strategies are ignored."""
 
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:

@@ -21,7 +21,7 @@ ALIGNMENT = 128
 
 
 class Spec(NamedTuple):
-    """All that is known of a tensor without its values."""
+    """A tensor's shape and dtype."""
 
     shape: Shape
     dtype: DType

@@ -1,4 +1,4 @@
-"""How a primitive's axes correspond, which is all that sharding needs to know of it."""
+"""Sharding rules: how the axes of a primitive's inputs and result correspond."""
 
 from collections.abc import Mapping, Sequence
 from math import gcd
@@ -13,7 +13,7 @@ Term: TypeAlias = Sequence[Label | None]
 
 
 class Labels(NamedTuple):
-    """As in einsum. Cut all axes of one label alike, and each part can be computed on its own.
+    """Einsum-like labels. If all axes of a label are sharded alike, the shards are independent.
 
     A label that the result lacks is reduced over.
     """
@@ -25,10 +25,10 @@ class Labels(NamedTuple):
     summed: bool = True
     """Whether the parts of a reduction add up. If not, the primitive itself combines them."""
     blocks: Mapping[Label, int] = MappingProxyType({})
-    """For a label whose axes consist of blocks that cannot be cut, how many there are."""
+    """The number of blocks, for each label whose axes can only be cut between blocks."""
 
     def units(self, result: Shape, *inputs: Shape) -> dict[Label, int]:
-        """For each label, the most pieces of equal size into which all its axes can be cut."""
+        """Count, for each label, the most equal shards into which all its axes can be cut."""
         units = dict(self.blocks)
         for term, shape in zip((self.result, *self.inputs), (result, *inputs), strict=True):
             for label, size in zip(term, shape, strict=True):
@@ -38,17 +38,17 @@ class Labels(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One device's share of an operation."""
+    """One device's shard of an operation."""
 
     shape: Shape
-    """Of its part of the result."""
+    """The shape of the device's shard of the result."""
     spans: Mapping[Label, range]
-    """For each label that is cut, which of its units the device has."""
+    """The range of blocks that the device holds, for each sharded label."""
     units: Mapping[Label, int]
 
 
 def aligned(result: Shape, *inputs: Shape, linear: Sequence[Sequence[int]] = ()) -> Labels:
-    """The labels of NumPy's broadcasting: axes match from the last, unless they are repeated."""
+    """Label axes as NumPy broadcasts them: from the last, leaving out those that repeat."""
     terms = [
         [
             axis if size == result[axis] != 1 else None
@@ -60,5 +60,5 @@ def aligned(result: Shape, *inputs: Shape, linear: Sequence[Sequence[int]] = ())
 
 
 def all_but(rank: int, *whole: int) -> list[Label | None]:
-    """Each axis labelled by its number, except those that are needed whole."""
+    """Label each axis by its number, except those that cannot be sharded."""
     return [None if axis in whole else axis for axis in range(rank)]

@@ -73,7 +73,7 @@ class Tensor:
 
     @staticmethod
     def wrap(content: Array | DeviceArray | Node) -> Tensor:
-        """A tensor over a node, or over an array that nobody will change. Copies nothing."""
+        """Wrap a node, or an array that will never change, without copying."""
         tensor = object.__new__(Tensor)
         tensor.shape, tensor.dtype = content.shape, content.dtype
         if isinstance(content, Node):
@@ -145,7 +145,7 @@ class Tensor:
         return np.asarray(self.asnumpy(), dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, **request: Any) -> Any:
-        """A copy where the values lie, since the receiver may write to it, unless `copy=False`."""
+        """Export a copy on its device, as the receiver may write to it, unless `copy=False`."""
         if isinstance(values := self._values(), DeviceArray):
             return values.__dlpack__(copy=copy, **request)
         return (values if copy is False else values.copy()).__dlpack__(**request)

@@ -1,4 +1,4 @@
-"""Run a function on tensors that have no values, to learn its graph."""
+"""Trace a function: run it on tensors without values, and record its graph."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Trace:
         self._variables[variable] = Tensor.wrap(node)  # no tape links this tensor to `value`
 
     def node_of(self, tensor: Tensor) -> Node:
-        """The tensor's node. One that has values becomes a constant, since it never changes."""
+        """Return the tensor's node. A tensor with values becomes a constant."""
         if tensor.node is None:
             if tensor not in self._constants:
                 node = Node(tensor.shape, tensor.dtype, constant=tensor.array())
@@ -79,7 +79,7 @@ def tracing() -> Iterator[Trace]:
 
 
 def trace_graph(function: Callable[..., Tensor | Sequence[Tensor]], *specs: Spec) -> Graph:
-    """The graph of a function from tensors to a tensor or a flat sequence of them."""
+    """Trace a function from tensors to a tensor or a flat sequence of them."""
     with tracing() as trace:
         result = function(*map(trace.input, specs))
         for tensor in [result] if isinstance(result, Tensor) else result:

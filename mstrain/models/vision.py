@@ -1,4 +1,4 @@
-"""What the image models share."""
+"""The base class and the convolution of the image models."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -26,6 +26,6 @@ class ImageModel(Cell):
 
 
 def centred_conv(before: int, after: int, size: int, stride: int = 1, group: int = 1) -> Conv2d:
-    """Padded alike on all sides, as published weights expect; with a stride, "same" is not."""
+    """Pad all sides alike, as published weights expect. With a stride, "same" does not."""
     init = HeNormal(mode="fan_out", nonlinearity="relu") if group == 1 else HeNormal()
     return Conv2d(before, after, size, stride, "pad", size // 2, group=group, weight_init=init)

@@ -1,4 +1,4 @@
-"""First values of parameters. `set_seed` fixes them.
+"""Initializers for parameters. `set_seed` makes their values repeatable.
 
 >>> initializer("ones", (2,)).tolist()
 [1.0, 1.0]
@@ -42,7 +42,7 @@ SMALLEST_ACCEPTED_SHARE = 0.01
 class Initializer(ABC):
     @abstractmethod
     def draw(self, shape: Shape) -> Array:
-        """New values. A weight's shape is (out, in, *kernel)."""
+        """Draw new values. A weight's shape is (out, in, *kernel)."""
 
 
 Init: TypeAlias = InitializerName | float | Initializer | Tensor

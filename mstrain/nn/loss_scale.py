@@ -1,4 +1,4 @@
-"""Cells that hold a loss scale and are told, after each step, whether it overflowed."""
+"""Cells that hold a loss scale and update it after each step."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
 class FixedLossScaleUpdateCell(Cell):
-    """A scale that stays as it is."""
+    """A constant loss scale."""
 
     def __init__(self, loss_scale_value: float) -> None:
         super().__init__()

@@ -41,17 +41,17 @@ class LossBase(Cell):
         return class_axis(logits, labels)
 
     def divisor(self, labels: Tensor) -> Tensor | int | None:
-        """What these labels weigh in a mean with others. None for a loss that is a sum."""
+        """Return the total weight by which the mean divides, or None if the loss is a sum."""
         return None if self.reduction == "sum" else len(labels)
 
 
 def divisor_of(loss: Cell, labels: Tensor) -> Tensor | int | None:
-    """`loss.divisor(labels)`. Any other cell is taken to be a mean over the rows."""
+    """Return `loss.divisor(labels)`. A cell without one counts as a mean over the rows."""
     return loss.divisor(labels) if isinstance(loss, LossBase) else len(labels)
 
 
 def share_of(loss: Cell, part: Tensor, whole: Tensor) -> Tensor | float:
-    """How much the loss on some rows of the labels counts towards the loss on all of them."""
+    """Return the weight of a micro-batch's loss in the loss of the whole batch."""
     own, total = divisor_of(loss, part), divisor_of(loss, whole)
     if own is None or total is None:
         return 1.0

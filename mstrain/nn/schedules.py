@@ -65,7 +65,7 @@ class Schedule(Cell):
         raise UsageError(f"{type(self).__name__} has no decay method; define one")
 
     def progress(self, steps: Tensor) -> Tensor:
-        """How much of the decay `steps` is, from 0 to 1; past `total_steps` it stays at 1."""
+        """Return the fraction of the decay that `steps` covers. Past `total_steps` it is 1."""
         return primitives.minimum(steps / max(self.total_steps - self.warmup_steps, 1), 1)
 
     def construct(self, global_step: Tensor) -> Tensor:

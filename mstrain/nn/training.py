@@ -76,7 +76,7 @@ class TrainOneStepCell(Cell):
             return self._gradients(inputs, sens)
         totals: list[Tensor] = []
         draws = random.counter.value()
-        for rows in _runs_of_rows(inputs, self.micro_batches):
+        for rows in _micro_batch_rows(inputs, self.micro_batches):
             part = [each[rows.start : rows.stop] for each in inputs]
             random.counter.set_data(draws)  # each run takes its rows of the whole batch's draws
             with scope.changed(precision=None):
@@ -116,7 +116,7 @@ class TrainOneStepCell(Cell):
 
 
 class TrainOneStepWithLossScaleCell(TrainOneStepCell):
-    """Multiplies the loss by a scale and divides the gradients by it, to keep halves in range.
+    """Multiplies the loss by a scale and divides the gradients by it, to keep float16 in range.
 
     A step whose gradients are not finite changes nothing but the scale, its counter and the
     random counter, unless `skip_overflow` is off. Returns (loss, overflow, the next scale).
@@ -161,8 +161,8 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         return loss, overflow, self.scale_sense.astype(float32)
 
 
-def _runs_of_rows(inputs: Sequence[Any], runs: int) -> Iterator[range]:
-    """The rows in up to `runs` parts, none empty, whose sizes differ by one row at most."""
+def _micro_batch_rows(inputs: Sequence[Any], runs: int) -> Iterator[range]:
+    """Split the rows into up to `runs` micro-batches whose sizes differ by one row at most."""
     lengths = {len(each) if isinstance(each, Tensor) and each.ndim else 0 for each in inputs}
     if len(lengths) != 1 or not (rows := lengths.pop()):
         raise UsageError("micro_batches needs inputs that are all tensors with as many rows")

@@ -61,7 +61,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """True or False. Any word would count as true, also one that was meant for another argument."""
+    """Accept only True or False, so that a misplaced argument does not count as true."""
     if not isinstance(value, Integral | np.bool_ | None) or value not in (0, 1, None):
         raise UsageError(f"{name} must be True or False, not {value!r}")
     return bool(value)

@@ -43,7 +43,7 @@ def attention_weights(
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Long sequences go in runs of queries, each without the keys that none of its queries sees."""
+    """Attend in blocks of queries, and skip the keys that are masked for a whole block."""
     length = query.shape[1]
     runs = max(1, min(length // SHORTEST_RUN, MOST_RUNS))
     results = []

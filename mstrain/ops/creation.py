@@ -85,7 +85,7 @@ def marks(indices: Tensor, depth: int, axis: int) -> Tensor:
 
 
 def as_indices(tensor: Tensor) -> Tensor:
-    """Whole numbers in a dtype that also holds -1 and the size of any axis."""
+    """Convert integers to a dtype that can hold -1 and the size of any axis."""
     if tensor.dtype not in INTEGERS:
         raise ShapeError(f"indices must be integers, not {tensor.dtype}; convert them with astype")
     return tensor.astype(promote(tensor.dtype, int32))

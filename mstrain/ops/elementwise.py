@@ -62,7 +62,7 @@ Rounding: TypeAlias = Literal["floor", "trunc"]
 
 
 def unary(primitive: Primitive, name: str = "") -> Callable[[Operand], Tensor]:
-    """The primitive behind a signature: itself, it takes any number of inputs unchecked."""
+    """Give a primitive a signature, since a primitive does not check its number of inputs."""
 
     def function(input: Operand) -> Tensor:
         return primitive(input)
@@ -109,7 +109,7 @@ def sqrt(x: Operand) -> Tensor:
 
 
 def stop_gradient(value: Any) -> Any:
-    """The same values, as constants to every differentiation. Also takes a tuple or list."""
+    """Return the values as constants that no gradient passes. Also takes a tuple or list."""
     if isinstance(value, tuple | list):
         return tuple(map(stop_gradient, value))
     return primitives.stop_gradient(value)

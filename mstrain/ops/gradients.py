@@ -90,7 +90,7 @@ class Gradient:
     sens_param: bool = False
     with_value: bool = False
     must_depend: bool = False
-    """Whether it is a mistake if none of the trainable weights takes part in the outputs."""
+    """Whether to raise if the outputs depend on none of the trainable weights."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if starts_graph():
@@ -99,7 +99,7 @@ class Gradient:
 
     @cached_property
     def graph_cache(self) -> GraphCache:
-        """Kept on what is differentiated, so that `grad(net)(x)` in a loop compiles once."""
+        """The function's own cache, so that `grad(net)(x)` in a loop compiles once."""
         holder: object = self.function
         if isinstance(holder, MethodType):
             holder = holder.__self__ if hasattr(holder.__self__, "graph_cache") else holder.__func__

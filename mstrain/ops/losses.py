@@ -98,7 +98,7 @@ def cross_entropy(
             raise ShapeError(f"{classes} classes need as many weights, not shape {weight.shape}")
         weight = weight.reshape(with_size((1,) * input.ndim, axis, classes))
     if target.shape == input.shape:
-        if classes == 1 and input.size > 1:  # a batch of one, set against itself, is no mistake
+        if classes == 1 and input.size > 1:  # a single sample has no other reading
             raise ShapeError(
                 f"logits of shape {input.shape} have one class on axis {axis}, so the loss would"
                 " always be 0; for one logit a sample, use BCEWithLogitsLoss"
@@ -123,11 +123,11 @@ def cross_entropy(
     if choice("reduction", reduction, Reduction) != "mean":
         return reduced(losses, reduction)
     total = label_weights(labels, weight, ignore_index).sum()
-    return losses.sum() / where(total == 0, 1, total)  # a batch with nothing to learn costs 0
+    return losses.sum() / where(total == 0, 1, total)  # the loss is 0 if all labels are ignored
 
 
 def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
-    """What each class index counts for in a mean: its class's weight, or 0 if it is ignored."""
+    """Return each label's weight in the mean: that of its class, or 0 if it is ignored."""
     labels = as_indices(labels)
     if weight is None:
         counted = Tensor(1.0).broadcast_to(labels.shape)

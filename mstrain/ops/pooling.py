@@ -19,9 +19,9 @@ from mstrain.ops.windows import STILL, Margin, Padding2d, Size2d, Window, requir
 __all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
 
 LARGEST_WINDOW = 1 << 24
-"""Elements. float32 counts exactly up to here."""
+"""The most elements in a window. float32 counts exactly up to this number."""
 MOST_UNEVEN_CELLS = 128
-"""Each row and column of a grid that does not divide the image is an operation of its own."""
+"""Limits a grid that does not divide the image, as each row and column is one operation."""
 
 
 def max_pool2d(
@@ -97,7 +97,7 @@ def avg_pool(
 
 
 def _stages(moves: Sequence[Window]) -> list[Sequence[Window]]:
-    """Windows that overlap much are pooled along rows and then down columns, in fewer steps."""
+    """Split heavily overlapping windows into a pass along rows and one down columns."""
     if (elements := prod(window.size for window in moves)) > LARGEST_WINDOW:
         raise UsageError(
             f"kernel_size makes windows of {elements:,} elements; they may have {LARGEST_WINDOW:,}"

@@ -1,4 +1,4 @@
-"""Objects that tell the running trace which of their attributes it reads."""
+"""Track which attributes of a cell the running trace reads, so that each gets a guard."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 ABSENT = object()
-"""Stands for the value of a name that has none."""
+"""The value of a missing attribute or variable."""
 
 
 class Observation(threading.local):
@@ -28,7 +28,7 @@ observation = Observation()
 
 
 class Observed:
-    """A graph depends on exactly the attributes it read, so others may change at no cost."""
+    """Reports attribute reads to the guard builder. Unread attributes may change freely."""
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         instance = super().__new__(cls)
@@ -74,9 +74,9 @@ def guarded(subject: str, read: Callable[..., Value], *args: Any) -> Value:
 
 
 def require(check: Callable[[int], None]) -> None:
-    """Run `check`, which raises if the work cannot go on: now, or before each run of the graph.
+    """Run `check` now or, while tracing, before each run of the graph. It raises to stop a run.
 
-    Its argument is the number of times that the coming work asks for it.
+    Its argument is the number of times that the coming run requires it.
     """
     if observation.builder is None:
         check(1)

@@ -30,7 +30,7 @@ class Capture(NamedTuple):
 
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
-    """The graph's inputs are the tensors among the arguments, other than parameters."""
+    """Trace a call. Its tensor arguments, except parameters, become the graph's inputs."""
     builder = GuardBuilder()
     captured = _trace(builder, function, args, kwargs)
     if guard := builder.guards.side_effect():
@@ -44,16 +44,16 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
 
 def graph_of(function: Callable[..., Any], *inputs: Any) -> Graph:
-    """The graph of this call on one device. A Spec may stand for a tensor."""
+    """Trace this call for one device. A Spec may stand for a tensor."""
     return capture(function, _stand_ins(inputs), {}).graph
 
 
 def rank_graph_of(
     function: Callable[..., Any], *inputs: Any, own_rows: Collection[int] = ()
 ) -> RankGraph:
-    """As `graph_of`, but the share of the rank that the parallel context names. Needs no other.
+    """Trace this call and return the graph of the configured rank. No other rank has to run.
 
-    `own_rows` has the positions of the tensors of which the rank will be given only its rows.
+    `own_rows` lists the positions of the inputs that the rank gets as local shards.
     """
     division = parallel.division or Division(devices=1)
     return capture_share(division, own_rows, function, _stand_ins(inputs), {})[1]
@@ -66,7 +66,7 @@ def capture_share(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Capture, RankGraph]:
-    """Capture the call with its shard strategies, and take one rank's share of its graph."""
+    """Capture the call with its shard strategies, and partition its graph for one rank."""
     with scope.changed(strategy_devices=division.devices if division.by_strategies else 0):
         captured = capture(function, args, kwargs)
     filter_order = getattr(getattr(executor.active(), "target", None), "filter_order", None)

@@ -67,7 +67,7 @@ def get_context(attr_key: str) -> Any:
 
 @contextmanager
 def planning_only() -> Iterator[None]:
-    """Within the block the GPU need not be there: choosing it only decides what is explained."""
+    """Let the block choose the GPU without having one, in order to plan for it."""
     global _only_planning
     before = _only_planning, dict(_settings)
     _only_planning = True
@@ -94,7 +94,7 @@ def _known(device: str) -> str:
 
 
 def _choose(settings: dict[str, Any]) -> None:
-    """Install the back end, unless it is the same: the caller may have put another in its place."""
+    """Install the back end only if the choice changed, to keep an executor that a caller set."""
     global _chosen
     wanted: executor.Executor = _cpu
     if settings["device_target"] == "GPU":
@@ -105,7 +105,7 @@ def _choose(settings: dict[str, Any]) -> None:
 
 @cache
 def _gpu(tf32: bool, deterministic: bool, only_planning: bool) -> executor.Executor:
-    """The same one each time, since compiled graphs are kept by their executor."""
+    """Return the same executor each time, since compiled graphs are cached by executor."""
     from mstrain.backends import gpu
 
     target = gpu.GpuTarget(tf32, deterministic)

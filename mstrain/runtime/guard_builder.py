@@ -193,7 +193,7 @@ class GuardBuilder:
             self._follow_attribute(owner, name)
 
     def _holds_settings(self, owner: Any) -> bool:
-        """Whether any attribute may matter, unlike those of a logger or a library's object."""
+        """Whether all attributes need guards. Those of a logger or a library's object do not."""
         if isinstance(owner, type):
             return not issubclass(owner, Observed)
         plain = isinstance(owner, SimpleNamespace | Namespace | ModuleType)
@@ -234,7 +234,7 @@ class GuardBuilder:
 
 
 def _fixed_parts(value: Any) -> tuple[Any, ...] | None:
-    """What an object refers to, if those references cannot change."""
+    """Return what an immutable object refers to, or None for a mutable object."""
     match value:
         case tuple() | frozenset():
             return tuple(value)

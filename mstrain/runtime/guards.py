@@ -1,4 +1,4 @@
-"""What a graph assumes about the Python state around it, and whether that still holds."""
+"""Guards: checks that the Python state which a graph was traced with is unchanged."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,19 +16,19 @@ class Guard(NamedTuple):
     read: Callable[[], Any]
     expected: Any
     subject: str
-    """What is read, in words for an error message."""
+    """Names the guarded state in an error message."""
 
 
 class Guards:
-    """The guards of one graph, sorted by when they have to be looked at."""
+    """The guards of one graph, grouped by when they must be checked."""
 
     def __init__(self) -> None:
         self.counted: list[Guard] = []
-        """On attributes whose every change moves the edit counter."""
+        """Guards on attributes, checked only after the edit counter has advanced."""
         self.polled: list[Guard] = []
-        """On what can change unseen: globals, closures, containers and plain objects."""
+        """Guards on globals, closures, containers and plain objects, checked at every call."""
         self.generators: list[Guard] = []
-        """On random generators, which may move at any time except during the trace."""
+        """Guards on random generators, checked only for draws during the trace."""
         self.preconditions: Counter[Callable[[int], None]] = Counter()
         self._checked_at = -1
 
@@ -41,7 +41,7 @@ class Guards:
         return not _first_broken(self.polled)
 
     def side_effect(self) -> Guard | None:
-        """During or right after the trace: a guard on something that the traced code changed."""
+        """Return a guard that the traced code broke. Call it during or right after the trace."""
         return _first_broken(chain(self.generators, self.polled, self.counted))
 
 

@@ -1,4 +1,4 @@
-"""The process-wide choice of how a graph is divided among devices.
+"""The process-wide parallel configuration.
 
 >>> set_auto_parallel_context(parallel_mode="data_parallel", device_num=3, global_rank=1)
 >>> own_rows(10)
@@ -51,7 +51,7 @@ class Settings(NamedTuple):
     parallel_optimizer_threshold: int = 64
 
     def resolved(self) -> Settings:
-        """With what was left out taken from the ranks that were started."""
+        """Fill in the device count and the rank from the running job, where they are unset."""
         ranks = world()
         devices = ranks.size if self.device_num is None else self.device_num
         rank = ranks.rank if self.global_rank is None else self.global_rank
@@ -60,7 +60,7 @@ class Settings(NamedTuple):
 
 _settings = Settings()
 division: Division | None = None
-"""How graphs are divided now. None stands for not at all."""
+"""The active parallel configuration, or None on a single device."""
 
 
 def set_auto_parallel_context(**changes: Any) -> None:
@@ -134,7 +134,7 @@ def refuse_pynative(subject: str) -> NoReturn:
 
 
 class OwnRows(Tensor):
-    """A batch of which this process has only its own rows. A graph sees its whole shape."""
+    """This rank's local shard of a batch. A graph sees the shape of the whole batch."""
 
     def __init__(self, rows: Array, total: int) -> None:
         self.rows = rows
@@ -151,14 +151,14 @@ class OwnRows(Tensor):
 
 
 def own_rows(total: int) -> range:
-    """Which rows of a batch are this rank's. The first ranks get what is left over."""
+    """Return the rows of a batch that this rank holds. The first ranks get the remainder."""
     if division is None:
         return range(total)
     return Sharding.by_rows((total,), division.devices).region((total,), division.rank)[0]
 
 
 def from_own_rows(rows: Operand, total: int) -> Tensor:
-    """An input of `total` rows, given only those at `own_rows(total)`, which may be none."""
+    """Make an input of `total` rows from this rank's `own_rows(total)`, which may be none."""
     tensor, expected = rows if isinstance(rows, Tensor) else Tensor(rows), len(own_rows(total))
     if tensor.shape[:1] != (expected,):
         raise ShapeError(f"this rank has {expected} of {total} rows, not shape {tensor.shape}")

@@ -1,4 +1,4 @@
-"""Arguments and results: tensors nested in tuples, lists, dicts and dataclasses."""
+"""Pytrees: tensors nested in tuples, lists, dicts and dataclasses."""
 
 from collections.abc import Callable
 from copy import copy
@@ -13,7 +13,7 @@ from mstrain.core.dispatch import as_tensor
 
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of the tree with `function` applied to each tensor and NumPy array."""
+    """Copy the tree, with `function` applied to each tensor and NumPy array."""
     if isinstance(tree, Tensor | np.ndarray):
         return function(tree)
     if (branches := _branches(tree)) is None:
@@ -38,21 +38,21 @@ def tensors_in(tree: Any) -> list[Any]:
 
 
 def as_arguments(tree: Any) -> Any:
-    """The tree with its NumPy arrays as tensors. A parameter stays a variable."""
+    """Convert the tree's NumPy arrays to tensors. Parameters stay as they are."""
     if not any(isinstance(leaf, np.ndarray) for leaf in tensors_in(tree)):
         return tree
     return map_tensors(lambda leaf: leaf if isinstance(leaf, Tensor) else Tensor(leaf), tree)
 
 
 def as_results(tree: Any) -> Any:
-    """The tree with only immutable tensors, so that no later call changes what this one gave."""
+    """Convert the tree's leaves to immutable tensors, so that no later call changes them."""
     if all(type(leaf) is Tensor for leaf in tensors_in(tree)):
         return tree
     return map_tensors(as_tensor, tree)
 
 
 def signature(tree: Any) -> object:
-    """All that a trace can learn of the tree: everything but its tensors' values."""
+    """Return the tree's cache key: everything about it except its tensors' values."""
     if isinstance(tree, Tensor) and not isinstance(tree, Parameter):
         return tree.spec
     if (branches := _branches(tree)) is None:
@@ -61,7 +61,7 @@ def signature(tree: Any) -> object:
 
 
 def static_key(value: Any) -> object:
-    """Equal for two values only if no program could tell them apart: 1, 1.0 and True differ.
+    """Return a key that is equal only for indistinguishable values: 1, 1.0 and True differ.
 
     Mutable objects are known by identity, so whoever keeps the key must keep the value alive.
     """

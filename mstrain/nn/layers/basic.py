@@ -1,4 +1,4 @@
-"""Layers without parameters that pass a tensor on, reshape it or thin it out."""
+"""Layers without parameters: the identity, reshapes and dropout."""
 
 from typing import Any, Self
 

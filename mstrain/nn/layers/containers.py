@@ -1,4 +1,4 @@
-"""Cells that hold a row of other cells, named by their positions."""
+"""Cells that hold a sequence of other cells, named by their positions."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
@@ -18,7 +18,7 @@ class CellList(Cell):
         self.extend(cells)
 
     def name_cells(self) -> dict[str, Cell]:
-        """Only the row itself, not the cells that a subclass keeps in a plain list."""
+        """Only the sequence itself, not the cells that a subclass keeps in a plain list."""
         return {name: member for name, member in self._members if isinstance(member, Cell)}
 
     def __len__(self) -> int:

@@ -15,7 +15,7 @@ __all__ = ["Conv1d", "Conv2d", "Conv2dTranspose"]
 
 
 class Convolution(Cell):
-    """What the convolutional layers share."""
+    """The base class of convolutional layers."""
 
     favours_half = True
 

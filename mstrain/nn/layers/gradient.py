@@ -1,4 +1,4 @@
-"""A network's slope as a layer, for training through a derivative."""
+"""A network's input gradient as a layer, for training through a derivative."""
 
 from mstrain import ops
 from mstrain.core import Tensor, register

@@ -11,7 +11,7 @@ __all__ = ["AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2
 
 
 class Pool(Cell):
-    """What the sliding pools share."""
+    """The base class of pooling layers with a sliding window."""
 
     def __init__(self, moves: tuple[Window, ...], ceil_mode: bool) -> None:
         super().__init__()

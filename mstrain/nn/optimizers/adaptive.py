@@ -34,7 +34,7 @@ class _AdamFamily(Optimizer):
         self.moment1, self.moment2 = self.slots("moment1"), self.slots("moment2")
 
     def _moments(self, update: Update, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """m and sqrt(v), after this step's gradient."""
+        """Update m and v with this step's gradient, and return m and sqrt(v)."""
         mean = _track(self.moment1[update.position], gradient, self.beta1)
         square = _track(self.moment2[update.position], gradient * gradient, self.beta2)
         return mean, square.sqrt()

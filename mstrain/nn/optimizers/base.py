@@ -1,4 +1,4 @@
-"""What optimizers share: parameter groups, learning rates, slots and the step counter."""
+"""The base class of optimizers: parameter groups, learning rates, slots and the step counter."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ GROUP_KEYS = ("params", "lr", "weight_decay")
 
 
 class Update(NamedTuple):
-    """What one step knows about one parameter. The tensors are at least float32."""
+    """The inputs of one parameter's update. The tensors are at least float32."""
 
     position: int
     """The parameter's place in `optimizer.parameters`, and so in each tuple of slots."""
@@ -133,7 +133,7 @@ class Optimizer(Cell):
         raise UsageError(f"{type(self).__name__} has no apply method; define one")
 
     def updates(self, gradients: Sequence[Tensor]) -> list[Update]:
-        """This step's facts for each parameter that is not frozen."""
+        """Return this step's `Update` for each parameter that is not frozen."""
         if len(gradients) != len(self.parameters):
             raise UsageError(
                 f"the optimizer has {len(self.parameters)} parameters, but got"
@@ -202,7 +202,7 @@ def _stored_rate(rate: LearningRate, name: str) -> Parameter | Cell:
 
 
 def as_groups(items: list[Any]) -> list[Mapping[str, Any]]:
-    """Groups as they are, once checked, or the groups that a flat list of parameters stands for."""
+    """Check the parameter groups, or make groups of a flat list of parameters."""
     if not any(isinstance(item, Mapping) for item in items):
         return [
             {"params": [each], "weight_decay": 0.0 if _is_norms(each) else None}

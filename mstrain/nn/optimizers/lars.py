@@ -14,7 +14,7 @@ from mstrain.ops.arguments import not_negative, positive
 __all__ = ["LARS"]
 
 INNER_SETTINGS = "learning_rate", "loss_scale", "weight_decay", "momentum"
-"""Setting one of these, or a group's rate, on the wrapper sets it where it takes effect."""
+"""The wrapper passes these settings, and each group's rate, on to the inner optimizer."""
 
 
 def _is_adapted(parameter: Parameter) -> bool:

@@ -31,7 +31,7 @@ STEPPED = frozenset({primitives.floor, primitives.floor_div, primitives.mod})
 
 
 class Decision(NamedTuple):
-    """An operation whose result jumps, as the comparison in ReLU's or pooling's gradient does."""
+    """A discontinuous operation, such as the comparison in ReLU's or pooling's gradient."""
 
     cell: str
     backward: bool
@@ -52,11 +52,11 @@ class Taps:
         self._precisions: dict[Tensor, DType | None] = {}
 
     def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> Array | None:
-        """Look at a tensor. The pass goes on with the values returned, if there are any."""
+        """Inspect a tensor. Return an array to replace its values."""
         return None
 
     def decide(self, decision: Decision, operands: Sequence[Tensor]) -> Sequence[Array] | None:
-        """Look at a decision. It is taken again from the operands returned, if there are any."""
+        """Inspect a decision. Return other operands to compute it again from those."""
         return None
 
     @contextmanager
@@ -115,7 +115,7 @@ class Taps:
         return construct(given)
 
     def gradient_at(self, site: Site, gradient: Tensor, maker: str) -> Tensor:
-        """The gradient runs the other way: from the tensor's user to the cell that made it."""
+        """Hook a gradient, which flows from the tensor's consumer to the cell that produced it."""
         name = f"gradient of {site.tensor}"
         scaled = not scope.tapes
         at = Site(self._phase("gradient"), maker, name, site.holder, site, scaled)
@@ -152,7 +152,7 @@ class Taps:
 
 
 def laid_out_like(tensor: Tensor, values: Array) -> Array:
-    """The values in the tensor's dtype and layout, so that they need no kernels of their own."""
+    """Copy the values into the tensor's dtype and layout, so that no new kernel is compiled."""
     copy = np.empty_like(tensor.array())
     with np.errstate(all="ignore"):
         copy[...] = values

@@ -1,4 +1,4 @@
-"""A side's step with all that passes between its cells written down."""
+"""Record every tensor that passes between the cells of one side's step."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Notes(Taps):
         self._tensors: dict[Site, tuple[Tensor, DType | None]] = {}
         self._operands: dict[Decision, Sequence[Tensor]] = {}
         self.nodes: dict[Node, None] = {}
-        """Those that a program has to compute and return. The batch's come first."""
+        """The nodes that the program must return. Those of the batch come first."""
 
     def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> None:
         if self._only is None or site in self._only:

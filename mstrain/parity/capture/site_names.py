@@ -1,4 +1,4 @@
-"""An experiment's cells and variables under the names that a verdict uses."""
+"""Name an experiment's cells and variables as a verdict shows them."""
 
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ class Anatomy:
 
 
 def _held_by(cell: Cell) -> list[Parameter]:
-    """The cell's own variables, also those that a plugin keeps in a plain list or dict."""
+    """Return the cell's own variables, including those in plain containers."""
     return [each for each in tensors_in(vars(cell)) if isinstance(each, Parameter)]
 
 
