@@ -44,10 +44,10 @@ def l2_bytes() -> int | None:
 
 def usable_memory(swap: int = 0) -> float:
     """Return the bytes of memory plus `swap`, within any quota and address-space limit."""
-    import psutil
-
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    memory: int = min([psutil.virtual_memory().total, *cgroups.memory_limits()])
+    # Every run asks this, and importing psutil would add 20 to 40 ms to its start.
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = min([physical, *cgroups.memory_limits()])
     return min(memory + swap, inf if address_space == resource.RLIM_INFINITY else address_space)
 
 
