@@ -9,7 +9,12 @@ from mstrain.core.shapes import Spec
 from mstrain.core.tracing import trace_graph
 
 TOLERANCES = {float64: 1e-12, float32: 3e-6, float16: 2**-10, bfloat16: 2**-7}
-"""Of the largest element. For the halves that is one unit in its last place."""
+"""Of each element's own size. For the halves that is one unit in its last place."""
+MEDIANS = 4
+"""A sum may cancel to nothing, so an element counts as at least this many times the median size.
+
+Unlike the largest element, the median cannot be raised by a few large ones.
+"""
 
 
 def graph_of(function, arrays):
@@ -31,8 +36,13 @@ def assert_close(found, expected, tolerance=None):
         return
     tolerance = tolerance or TOLERANCES[found.dtype]
     found, expected = found.astype(float64), expected.astype(float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+    usual = min(MEDIANS * np.median(sizes), sizes.max()) if sizes.size else 0
+    with np.errstate(invalid="ignore"):
+        is_close = np.abs(found - expected) <= tolerance * np.maximum(np.abs(expected), usual)
+    np.testing.assert_array_equal(
+        np.where(is_close & np.isfinite(expected), expected, found), expected
+    )
 
 
 def assert_matches_reference(function, *arrays, executor=None, tolerance=None):

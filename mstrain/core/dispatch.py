@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -17,6 +18,8 @@ from mstrain.core.sharding_rules import Labels, Part
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
+_is_feature = attrgetter("is_feature")
+
 
 class Primitive(ABC):
     """An operation that back ends implement. Tensors are positional, all else is by keyword."""
@@ -24,6 +27,7 @@ class Primitive(ABC):
     by_name: ClassVar[dict[str, Primitive]] = {}
     """The primitives for which every back end has kernels."""
     has_kernels: ClassVar[bool] = True
+    makes_features: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -105,6 +109,8 @@ def record(
     primitive: Primitive, inputs: tuple[Tensor, ...], params: dict[str, Any], result: Tensor
 ) -> Tensor:
     """Report an operation to the hook and the tapes, and return the result to go on with."""
+    if primitive.makes_features or any(map(_is_feature, inputs)):
+        result.is_feature = True
     if (hook := scope.hook) is not None:
         result = hook.after_primitive(primitive, inputs, params, result)
     for tape in scope.tapes:

@@ -44,6 +44,8 @@ class Tensor:
     dtype: DType
     node: Node | None
     """Set, in place of values, on the tensors of a function that is being traced."""
+    is_feature = False
+    """Whether a product, convolution or embedding went into it. If not, it may be raw data."""
     _array: Array | DeviceArray
 
     __array_ufunc__ = None  # makes `ndarray + tensor` call our reflected operator
@@ -493,7 +495,9 @@ def _flag(keep_dims: Any) -> bool:
 
 def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> Tensor:
     count = prod(x.shape[each] for each in axes_of(axis, x.ndim))
-    return (x - x.mean(axis, keep_dims=True)).square().sum(axis, keepdims) / max(count - ddof, 0)
+    variance = primitives.moments(x, axis).variance
+    variance = variance * count / max(count - ddof, 0) if ddof else variance
+    return variance if keepdims else variance.squeeze(axes_of(axis, x.ndim))
 
 
 def _deviation(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from mstrain.core import Tensor, primitives
 from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
-from mstrain.core.primitives import where
+from mstrain.core.primitives import stop_gradient, where
 from mstrain.core.shapes import Axes
 from mstrain.ops.arguments import choice
 from mstrain.ops.elementwise import unary
@@ -48,7 +48,12 @@ def leaky_relu(input: Tensor, alpha: float = 0.2) -> Tensor:
 def elu(input_x: Tensor, alpha: float = 1.0) -> Tensor:
     """x above zero, alpha * (exp(x) - 1) elsewhere."""
     above = input_x > 0
-    return where(above, input_x, alpha * (where(above, 0, input_x).exp() - 1))
+    x = as_float(where(above, 0, input_x))
+    # exp(x) - 1 cancels near zero. This equal form does not, but its slope does in the tail,
+    # so the slope is taken from exp(x).
+    power = x.exp()
+    less_one = stop_gradient(tanh(x * 0.5) * (power + 1)) + (power - stop_gradient(power))
+    return where(above, input_x, alpha * less_one)
 
 
 @composite
@@ -96,4 +101,4 @@ def log_softmax(logits: Tensor, axis: Axes = -1) -> Tensor:
 def _at_most_zero(x: Tensor, axis: Axes) -> Tensor:
     x = as_float(x)
     # Softmax ignores a shift, so the shift needs no gradient, of any order.
-    return x - primitives.stop_gradient(x.max(axis, keepdims=True))
+    return x - stop_gradient(x.max(axis, keepdims=True))

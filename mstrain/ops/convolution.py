@@ -26,7 +26,7 @@ def conv1d(
     require_axes("conv1d's weight", weight, "out", "in", "taps")
     (along,) = windows(1, weight.shape[2], stride, pad_mode, padding, dilation)
     row = input.expand_dims(2)
-    geometry = _geometry(row.shape, STILL, along, groups)
+    geometry = _geometry(input, row.shape, STILL, along, groups)
     return _biased(primitives.conv(row, weight.expand_dims(2), geometry=geometry), bias).squeeze(2)
 
 
@@ -44,7 +44,7 @@ def conv2d(
     require_spatial("conv2d", input, 2)
     require_axes("conv2d's weight", weight, "out", "in", "rows", "columns")
     down, across = windows(2, weight.shape[2:], stride, pad_mode, padding, dilation)
-    geometry = _geometry(input.shape, down, across, groups)
+    geometry = _geometry(input, input.shape, down, across, groups)
     return _biased(primitives.conv(input, weight, geometry=geometry), bias)
 
 
@@ -72,7 +72,7 @@ def conv_transpose2d(
     extras = counts("output_padding", output_padding, 2, least=0)
     sizes = map(_grown_length, input.shape[2:], (down, across), extras)
     shape = (len(input), weight.shape[1] * groups, *sizes)
-    geometry = _geometry(shape, down, across, groups)
+    geometry = _geometry(input, shape, down, across, groups)
     return _biased(primitives.conv_input_grad(input, weight, geometry=geometry, shape=shape), bias)
 
 
@@ -86,12 +86,13 @@ def _grown_length(length: int, window: Window, extra: int) -> int:
     return grown
 
 
-def _geometry(image: Shape, down: Window, across: Window, groups: int) -> Geometry:
+def _geometry(input: Tensor, image: Shape, down: Window, across: Window, groups: int) -> Geometry:
     return Geometry(
         stride=(down.stride, across.stride),
         padding=(down.margin(image[2]), across.margin(image[3])),
         dilation=(down.dilation, across.dilation),
         groups=count("groups", groups),
+        direct=not input.is_feature,
     )
 
 

@@ -6,11 +6,11 @@ and the bias stay in at least float32.
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Concatenate, ParamSpec
 
 from mstrain.core import Parameter, Tensor
 from mstrain.core.precision import composite
-from mstrain.core.primitives import stop_gradient
+from mstrain.core.primitives import full_like, moments, stop_gradient
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import divisor
@@ -18,27 +18,6 @@ from mstrain.ops.arguments import divisor
 __all__ = ["batch_norm", "group_norm", "layer_norm"]
 
 Rest = ParamSpec("Rest")
-
-
-class Moments(NamedTuple):
-    """The mean is `pivot + residual`, and `deviations` are measured from the pivot.
-
-    The pivot is the mean as a constant. Any constant gives the exact variance and exact
-    derivatives; this one avoids cancellation, and leaves a gradient of one reduction pass.
-    """
-
-    pivot: Tensor
-    deviations: Tensor
-    residual: Tensor
-    variance: Tensor
-
-
-def moments(x: Tensor, axes: Sequence[int]) -> Moments:
-    pivot = stop_gradient(x.mean(axes, keep_dims=True))
-    deviations = x - pivot
-    residual = deviations.mean(axes, keep_dims=True)
-    variance = (deviations * deviations).mean(axes, keep_dims=True) - residual * residual
-    return Moments(pivot, deviations, residual, variance.clamp(min=0))
 
 
 def _composite_of_input(
@@ -74,6 +53,8 @@ def batch_norm(
     channels = (1, x.shape[1]) + (1,) * (x.ndim - 2)
     if not training:
         mean, variance = running_mean.reshape(channels), running_var.reshape(channels)
+        if not x.is_feature:  # raw data may have an offset that would swamp the multiply-add
+            x, mean = x - mean, full_like(mean, 0)
         return _standardized(x, mean, variance + eps, weight, bias, channels)
     pivot, deviations, residual, variance = moments(x, (0, *range(2, x.ndim)))
     _move_towards(running_mean, pivot + residual, momentum)

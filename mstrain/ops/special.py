@@ -14,6 +14,7 @@ __all__ = ["erf", "erfc"]
 
 LARGEST_FITTED = 26.0  # erfc underflows float64 just beyond this
 PIVOT = 3.0
+SERIES_BELOW = 0.5  # nearer to zero, 1 - erfc(x) would cancel
 
 
 @composite
@@ -23,19 +24,27 @@ def erfc(input: Tensor) -> Tensor:
     negative = input < 0
     z = primitives.where(negative, -input, input)  # unlike abs, this has a slope at 0
     nearness = PIVOT / (z + PIVOT)
-    centred = 2 * nearness - 1
-    highest, *lower = _coefficients(degree=22 if input.dtype == float64 else 10)
-    series: Tensor | float = highest
-    for coefficient in lower:
-        series = centred * series + coefficient
+    series = _polynomial(2 * nearness - 1, _coefficients(22 if input.dtype == float64 else 10))
     tail = primitives.exp(-(z * z)) * nearness * series
     return primitives.where(negative, 2 - tail, tail)
 
 
 @composite
 def erf(input: Tensor) -> Tensor:
-    """The error function, within a few units in the last place of 1."""
-    return 1 - erfc(input)
+    """The error function, with a small relative error everywhere."""
+    input = as_float(input)
+    is_small = abs(input) < SERIES_BELOW
+    x = primitives.where(is_small, input, 0)
+    terms = range(12 if input.dtype == float64 else 6, -1, -1)
+    taylor = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in terms]
+    return primitives.where(is_small, x * _polynomial(x * x, taylor), 1 - erfc(input))
+
+
+def _polynomial(x: Tensor, highest_first: list[float]) -> Tensor:
+    total = x * highest_first[0] + highest_first[1]
+    for coefficient in highest_first[2:]:
+        total = x * total + coefficient
+    return total
 
 
 @cache

@@ -22,8 +22,8 @@ from mstrain.parity.checks.drift import FreeRun, batches_of, run_freely, weight_
 from mstrain.parity.checks.finite_difference import check_slope, has_surrogate_gradient
 from mstrain.parity.checks.fp16_range import range_problems
 from mstrain.parity.checks.grouped_steps import check_grouped
-from mstrain.parity.checks.per_cell import check_cells, without_skipped
-from mstrain.parity.checks.tensors import PHASES, Check, Judge
+from mstrain.parity.checks.per_cell import check_cells, first_excused, without_skipped
+from mstrain.parity.checks.tensors import PHASES, Check, Judge, Site
 from mstrain.parity.checks.tolerances import Tolerances
 from mstrain.parity.kinds import KINDS, CannotCompareError, Kind, with_default_amp
 from mstrain.parity.sides import Outcome, Side, State, Task
@@ -88,6 +88,7 @@ class _Comparison:
         self._recorder = Recorder(self.tested)
         self._verdict = Verdict(kind.name, self._names, self.tested.anatomy.infos, notes=notes)
         self._first_overflow: Divergence | None = None
+        self._excused: Site | None = None
         self._was_lowered = False
         self._checks_slope = kind.trusted.on_reference
         if self._checks_slope and has_surrogate_gradient(self._trusted):
@@ -123,6 +124,8 @@ class _Comparison:
         if verdict.passed and (found := check_grouped(self.tested, start, ours, self._judge)):
             verdict.divergence = found
             verdict.add([found.check])
+        if verdict.passed and self._kind.blind_spot:
+            verdict.notes.append(self._kind.blind_spot)
         return verdict
 
     def _settled(self, task: Task) -> State:
@@ -159,6 +162,7 @@ class _Comparison:
             self._first_overflow = self._first_overflow or self._divergence(overflow)
         checks = without_skipped(checks, recording, self._judge)
         self._verdict.add(checks)
+        self._excused = first_excused(checks)
         failed = [check for check in checks if not check.passed]
         # What is not finite is passed on, and only its first appearance says anything.
         first_broken = next((n for n, check in enumerate(failed) if any(check.broken)), len(failed))
@@ -191,7 +195,8 @@ class _Comparison:
         checks = whole_step.check_whole(self.tested, real, rival, theirs, precision, self._judge)
         self._verdict.add(checks)
         failure = whole_step.first_failure(self.tested, checks)
-        return self._divergence(failure) if failure else None
+        # Where one cell's result is mostly rounding, what follows it is only the symptom.
+        return self._divergence(failure)._replace(cause=self._excused) if failure else None
 
     def _compare_skipping(self, first: Task) -> Divergence | None:
         """The step that the first loss scale made overflow: both sides must skip it alike."""

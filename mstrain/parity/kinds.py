@@ -37,6 +37,8 @@ class Kind(NamedTuple):
     trusted: Setup
     sharded: bool = False
     """Whether the config's `parallel` counts. The other comparisons run on one device."""
+    blind_spot: str = ""
+    """What a pass does not show, in one line."""
 
 
 def _sharded(config: Config) -> Config:
@@ -60,7 +62,12 @@ _GPU = Setup("gpu", lambda config: replace(config, device="gpu"))
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("graph-vs-pynative", _GRAPH, _PYNATIVE),
+        Kind(
+            "graph-vs-pynative",
+            _GRAPH,
+            _PYNATIVE,
+            blind_spot="Both modes share kernels: only graph-vs-reference sees a fault in those.",
+        ),
         Kind("graph-vs-reference", _GRAPH, _REFERENCE),
         Kind("cpu-vs-gpu", _GPU, _CPU),
         Kind("amp-vs-fp32", Setup("amp"), Setup("fp32", in_float32=True)),

@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
 
 class Side:
     def __init__(self, setup: Setup, config: Config, dataset: Dataset) -> None:
-        self.name, self.config = setup.name, config
+        self.name, self.config, self.on_reference = setup.name, config, setup.on_reference
         self._executor = ReferenceExecutor() if setup.on_reference else None
         with self.active(), alone():
             self.experiment = assemble(config, dataset)

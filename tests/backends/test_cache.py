@@ -1,10 +1,14 @@
 import os
+import pkgutil
 import resource
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import mstrain
 from mstrain.backends import cache
 from mstrain.backends.cache import cached, is_cached
 from mstrain.backends.cpu.executor import CpuExecutor
@@ -88,3 +92,14 @@ def test_an_equal_graph_is_not_planned_again_but_one_with_other_constants_is(fol
         (found,) = compiled(lambda x, c=constant: x * c + c.sum(), x, executor=CpuExecutor())
         np.testing.assert_array_equal(found, x * table + sum(table))
         assert len(plans) == planned
+
+
+def test_every_module_that_shapes_a_kernel_is_in_the_digest(monkeypatch):
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))
+    cache.source_digest.cache_clear()
+    jit.versions.__wrapped__()
+    for package in mstrain.backends.cpu, mstrain.compiler, mstrain.core:
+        modules = list(pkgutil.walk_packages(package.__path__, f"{package.__name__}."))
+        assert any(module.ispkg for module in modules)
+        assert {Path(find_spec(module.name).origin) for module in modules} <= read

@@ -53,7 +53,8 @@ def test_memory_does_not_grow_with_depth_when_nothing_is_kept():
     assert peak(24) < 1.05 * peak(4)
 
 
-def test_what_passes_within_a_chain_takes_room_for_a_slice_only():
+def test_what_passes_within_a_chain_takes_room_for_a_slice_only(monkeypatch):
+    monkeypatch.setattr(Tensor, "is_feature", True)  # as in the middle of a network
     image = normal(64, 16, 32, 32)
     network = nn.SequentialCell([nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3)])
     assert explained(network, image).peak_bytes < 2.5 * image.nbytes

@@ -118,3 +118,15 @@ class FaultyDense(nn.Dense):
     def construct(self, x):
         y, size = super().construct(x), self.size * in_graph()
         return y + (y if self.fault == "forward" else y - ops.stop_gradient(y)) * size
+
+
+@mstrain.register
+class Scaler(nn.Cell):
+    """Standardizes each column, by a mean that drifts in graph mode."""
+
+    def __init__(self, drift: float):
+        super().__init__()
+        self.drift = drift
+
+    def construct(self, x):
+        return (x - x.mean(0) * (1 + self.drift * in_graph())) / x.std(0)

@@ -10,7 +10,7 @@ from mstrain.backends.cpu.runtime.executable import drawn_up
 from mstrain.backends.cpu.runtime.program import CpuProgram
 from mstrain.compiler import make_plan
 from mstrain.compiler.kernel import Body
-from mstrain.core import primitives
+from mstrain.core import Tensor, primitives
 from mstrain.core.dtypes import float32
 from mstrain.parity.checks.tolerances import Tolerances
 from tests.parity.experiments import DENSE, RESNET, location_of, verdict_of
@@ -217,3 +217,37 @@ def test_a_fault_in_one_fused_kernel_is_named(monkeypatch, config, cell, phase, 
     step, found_phase, found_cell = location_of(verdict)
     assert (step, found_phase) == (1, phase)
     assert found_cell in fused
+
+
+def on_arrays(tmp_path, inputs, *cells):
+    np.savez(tmp_path / "d.npz", x=inputs.astype(float32), y=np.arange(len(inputs)) % 3)
+    data = {"type": "arrays", "path": str(tmp_path / "d.npz"), "batch_size": len(inputs) // 2}
+    return DENSE | {"data": data, "network": [*cells, "Flatten", "Dense"], "train": {"steps": 1}}
+
+
+def test_an_outlier_does_not_hide_an_error_beside_it(tmp_path, monkeypatch):
+    images = np.random.default_rng(0).normal(size=(8, 64, 22, 22))
+    images[:, :, 15, 15] = -9999
+    conv = {"name": "conv", "type": "Conv2d", "out_channels": 64, "kernel_size": 3}
+    config = on_arrays(tmp_path, images, conv, "Tanh")
+    assert verdict_of(config, kind="graph-vs-reference").passed
+    monkeypatch.setattr(Tensor, "is_feature", True)  # sends raw data through Winograd
+    assert location_of(verdict_of(config, kind="graph-vs-reference")) == (1, "forward", "conv")
+
+
+@pytest.mark.parametrize("drift", [1e-4, 4e-7])
+def test_a_mean_that_drifts_on_timestamps_is_blamed_on_its_own_cell(tmp_path, drift):
+    times = np.random.default_rng(0).normal(1.7e9, 1000, (4000, 4))
+    config = on_arrays(tmp_path, times, {"name": "scaler", "type": "Scaler", "drift": drift})
+    assert location_of(verdict_of(config, kind="graph-vs-reference")) == (1, "forward", "scaler")
+
+
+def test_batch_norm_of_timestamps_agrees_with_the_reference(tmp_path):
+    times = np.random.default_rng(0).normal(1.7e9, 1000, (40_000, 4))
+    assert verdict_of(on_arrays(tmp_path, times, "BatchNorm1d"), kind="graph-vs-reference").passed
+
+
+def test_only_a_pass_of_graph_vs_pynative_says_what_it_cannot_see():
+    (note,) = verdict_of(DENSE, steps=1).notes
+    assert "share kernels" in note
+    assert not verdict_of(DENSE, "network.odd.fault=forward").notes

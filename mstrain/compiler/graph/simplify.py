@@ -1,4 +1,4 @@
-"""Rewrites that hold on every target. None of them changes a result or where it overflows."""
+"""Rewrites that hold on every target. None of them changes where a value overflows."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ import numpy as np
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import External, Primitive
-from mstrain.core.dtypes import HALVES, DType, float32
+from mstrain.core.dtypes import HALVES, DType, float32, float64, widened
 from mstrain.core.executor import ReferenceExecutor
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Shape, broadcast_shapes
 from mstrain.core.tensor import Tensor
+
+# A scatter of more updates than either limit allows is accumulated in float64.
+MOST_UPDATES = 4096
+MOST_UPDATES_PER_ROW = 32
 
 
 def simplify(graph: Graph) -> Graph:
@@ -90,9 +94,12 @@ def _reduce(x: Tensor, *, axes: Shape, **_: bool) -> Tensor | None:
 
 
 def _scatter_add(updates: Tensor, indices: Tensor, **params: int) -> Tensor | None:
-    if updates.dtype not in HALVES:
+    """Updates are added one after another, so many of them need a wider accumulator."""
+    is_long = indices.size > min(MOST_UPDATES, MOST_UPDATES_PER_ROW * params["size"])
+    dtype = float64 if is_long and updates.dtype == float32 else widened(updates.dtype)
+    if dtype == updates.dtype:
         return None
-    return p.scatter_add(updates.astype(float32), indices, **params).astype(updates.dtype)
+    return p.scatter_add(updates.astype(dtype), indices, **params).astype(updates.dtype)
 
 
 _RULES: dict[Primitive, Any] = {

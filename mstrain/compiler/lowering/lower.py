@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,11 +15,16 @@ from mstrain.compiler.lowering.expressions import Expressions, Point
 from mstrain.compiler.lowering.unroll import unrolled
 from mstrain.compiler.lowering.winograd_transform import Matrix, multiplied, transform
 from mstrain.core import primitives as p
+from mstrain.core.dtypes import DType, float32, float64
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, Shape, dense_strides, row_major, with_size
 
 PADDED_ROWS = 64
 """Fewer rows cannot crowd a cache."""
+SHORT_SUM = 32
+"""This many terms, added one after another, stay within a few units in the last place."""
+ROW_TOTALS = 32
+"""A sum along the innermost axis is spread over about this many vector lanes or GPU threads."""
 
 
 def dense_home(node: Node, order: Order) -> Access:
@@ -153,14 +159,20 @@ class Lowering:
         (source,) = node.inputs
         assert source.size > node.size, "fusion cannot tell a reduction that has no axes"
 
-        def reduce(e: Expressions, point: Point) -> None:
-            total = e.body.add(str(node.primitive), node.dtype, e.element(source, point))
+        def reduce(dtype: DType, e: Expressions, point: Point) -> None:
+            term = e.body.cast(e.element(source, point), dtype)
+            total = e.body.cast(e.body.add(str(node.primitive), dtype, term), node.dtype)
             kept = (Position() if axis in axes else at for axis, at in enumerate(point))
             e.write(home, tuple(kept), total)
 
-        self.kernels.append(
-            unrolled(self._kernel(source.shape, self.orders[source], reduce, node, axes))
-        )
+        def accumulated_in(dtype: DType) -> Kernel:
+            build = partial(reduce, dtype)
+            return self._kernel(source.shape, self.orders[source], build, node, axes)
+
+        kernel = accumulated_in(node.dtype)
+        if node.params.get("accurate") and node.dtype == float32 and _would_drift(kernel):
+            kernel = accumulated_in(float64)
+        self.kernels.append(unrolled(kernel))
 
     def _transform(self, node: Node, home: Access, axes: Shape, matrices: Sequence[Matrix]) -> None:
         """Each point of the kernel reads and writes all that lies along the two axes."""
@@ -262,6 +274,11 @@ class Lowering:
             .pruned()
             .coalesced()
         )
+
+
+def _would_drift(kernel: Kernel) -> bool:
+    totals = min(kernel.extents[-1], ROW_TOTALS) if kernel.reduced[-1] else 1
+    return kernel.reduced_size > SHORT_SUM * totals
 
 
 def _region(home: Access, ranges: Sequence[range]) -> Access:

@@ -69,6 +69,8 @@ class Equation(NamedTuple):
 class Contract(Primitive):
     """Multiplies two tensors and sums over the labels that the result lacks: "mk,nk->mn"."""
 
+    makes_features = True
+
     def __call__(self, *inputs: Operand, **params: Any) -> Tensor:
         return self.apply(promoted(self.name, *inputs), params)
 

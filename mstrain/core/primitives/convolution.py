@@ -31,6 +31,11 @@ class Geometry(NamedTuple):
     """((top, bottom), (left, right)), in zeros."""
     dilation: Pair = (1, 1)
     groups: int = 1
+    direct: bool = False
+    """Whether each output must be computed from its own window alone, as raw data needs.
+
+    Faster forms, such as Winograd's, let the rounding of an outlier reach its neighbours.
+    """
 
     def padded(self, image: Shape) -> Shape:
         return (*image[:2], image[2] + sum(self.padding[0]), image[3] + sum(self.padding[1]))
@@ -53,6 +58,7 @@ class Geometry(NamedTuple):
 
 
 class ConvolutionPass(Primitive):
+    makes_features = True
     roles: ClassVar[str]
     """Which of x, w and y the two inputs and the result are."""
 

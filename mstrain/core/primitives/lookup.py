@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.core.dispatch import Primitive
-from mstrain.core.dtypes import FLOATS, INTEGERS, Array, DType, int64
+from mstrain.core.dtypes import FLOATS, INTEGERS, Array, DType, float64, int64
 from mstrain.core.primitives.elementwise import where
 from mstrain.core.shapes import Shape, Spec, with_size
 from mstrain.core.sharding_rules import Labels, Part, Term
@@ -71,6 +71,7 @@ class ScatterAdd(Primitive):
         before: Any = (slice(None),) * axis
         inside = _inside(indices, size)
         shape = (*updates.shape[:axis], size, *updates.shape[axis + indices.ndim :])
+        updates = updates.astype(float64) if updates.dtype in FLOATS else updates
         result = np.zeros(shape, updates.dtype)
         targets: Any = (*before, indices[inside])
         np.add.at(result, targets, updates[(*before, inside)])

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.core.dispatch import Primitive, promoted
-from mstrain.core.dtypes import FLOATS, Array, bool_, int32, int64
-from mstrain.core.primitives.elementwise import where
+from mstrain.core.dtypes import FLOATS, Array, bool_, float64, int32, int64
+from mstrain.core.primitives.elementwise import stop_gradient, where
 from mstrain.core.primitives.movement import iota
 from mstrain.core.shapes import Axes, Shape, Spec, axes_of
 from mstrain.core.sharding_rules import Labels, Part, all_but
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
-__all__ = ["Reduction", "reduce_max", "reduce_min", "reduce_sum"]
+__all__ = ["Reduction", "moments", "reduce_max", "reduce_min", "reduce_sum"]
 
 
 class Reduction(Primitive):
@@ -43,7 +43,20 @@ class Reduction(Primitive):
 
 
 class Sum(Reduction):
-    def gradient(self, _: int, grad: Tensor, result: Tensor, x: Tensor, *, axes: Shape) -> Tensor:
+    """With `accurate`, a long float32 sum is accumulated in float64, so that it cannot drift.
+
+    The sums that a program asks for are accurate. Those that undo a broadcast in a gradient are
+    not, and round as a matrix product does.
+    """
+
+    def over(self, x: Tensor, axis: Axes, keepdims: bool, **params: bool) -> Tensor:
+        return super().over(x, axis, keepdims, accurate=True)
+
+    def reference(self, x: Array, *, axes: Shape, accurate: bool = False, **_: bool) -> Array:
+        dtype = float64 if accurate and x.dtype in FLOATS else None
+        return np.asarray(np.add.reduce(x, axes, dtype, keepdims=True))
+
+    def gradient(self, _: int, grad: Tensor, result: Tensor, x: Tensor, **params: Any) -> Tensor:
         return grad.broadcast_to(x.shape)
 
     def labels(self, result: Shape, /, *inputs: Shape, **params: Any) -> Labels:
@@ -88,6 +101,28 @@ class Extremum(Reduction):
         (x,) = promoted(self.name, x)
         first = _first_equal(x, self(x, axes=axes), axes).astype(int64)
         return first if keepdims else first.squeeze(axes)
+
+
+class Moments(NamedTuple):
+    """The mean is `pivot + residual`, and `deviations` are measured from the pivot.
+
+    The pivot is the rounded mean, held constant. Any constant gives the exact variance and exact
+    derivatives; this one avoids cancellation, and leaves a gradient of one reduction pass.
+    """
+
+    pivot: Tensor
+    deviations: Tensor
+    residual: Tensor
+    variance: Tensor
+
+
+def moments(x: Tensor, axes: Axes) -> Moments:
+    """The corrected two-pass algorithm. The reduced axes remain, with size 1."""
+    pivot = stop_gradient(x.mean(axes, keep_dims=True))
+    deviations = x - pivot
+    residual = deviations.mean(axes, keep_dims=True)
+    variance = (deviations * deviations).mean(axes, keep_dims=True) - residual * residual
+    return Moments(pivot, deviations, residual, variance.clamp(min=0))
 
 
 def _positions(shape: Shape, axes: Shape) -> Tensor:

@@ -42,7 +42,9 @@ class Embedding(Cell):
         self.embedding_table = Parameter(table)
 
     def construct(self, ids: Tensor) -> Tensor:
-        return ops.embedding(ids, self.embedding_table)
+        vectors = ops.embedding(ids, self.embedding_table)
+        vectors.is_feature = True
+        return vectors
 
     def extend_repr(self) -> str:
         return f"{self.vocab_size}, {self.embedding_size}"

@@ -136,6 +136,7 @@ class Taps:
         site = site._replace(occurrence=self._count(site))
         values = self.visit(site, tensor, self._precision(tensor))
         result = tensor.detached() if values is None else Tensor.wrap(values)
+        result.is_feature = tensor.is_feature
         for tape in scope.tapes:
             tape.record(_Tap(self, site, user), (tensor,), {}, result)
         return result

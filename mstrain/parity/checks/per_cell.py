@@ -7,7 +7,8 @@ sides, the optimizer gets the same gradients, and no difference can spread.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -16,11 +17,12 @@ import numpy as np
 from mstrain.core import Tensor
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
-from mstrain.core.dtypes import FLOATS, HALVES, Array, DType, float16, widened
+from mstrain.core.dtypes import FLOATS, HALVES, Array, DType, float16, float32, widened
 from mstrain.core.executor import ReferenceExecutor, evaluate
 from mstrain.core.shapes import Spec
 from mstrain.parity.capture.hooks import Decision, Taps, laid_out_like
 from mstrain.parity.capture.recording import Recording
+from mstrain.parity.checks.outliers import judged_by_element
 from mstrain.parity.checks.tensors import (
     Check,
     Judge,
@@ -31,7 +33,7 @@ from mstrain.parity.checks.tensors import (
     largest,
     widen,
 )
-from mstrain.parity.checks.tolerances import JITTER, narrowest, shaken
+from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, narrowest, shaken
 from mstrain.parity.sides import Outcome, Side
 
 MOST_SHAKES = 6
@@ -57,7 +59,19 @@ def check_cells(trusted: Side, recording: Recording, judge: Judge) -> list[Check
     for precision in dict.fromkeys(check.precision for check in doubtful):
         alike = [check for check in doubtful if check.precision == precision]
         _measure_noise(trusted, recording, judge, alike)
-    return checks
+    by_element = _judge_elements(trusted, recording, judge, replay.suspects)
+    return [by_element.get(check.site, check) for check in checks]
+
+
+def first_excused(checks: list[Check]) -> Site | None:
+    """The first forward tensor that passed only because rounding can move it that far."""
+    excused = (
+        check.site
+        for check in checks
+        if check.site.phase in ("forward", "eval")
+        and check.difference > check.atol + check.rtol * check.magnitude
+    )
+    return next(excused, None)
 
 
 def without_skipped(checks: list[Check], recording: Recording, judge: Judge) -> list[Check]:
@@ -120,12 +134,25 @@ class _Checking(_Replay):
         self._made: dict[Site, Check] = {}
         self._position = 0
         self._same_calls = True
+        self._by_element = side.on_reference
+        self.suspects: list[tuple[Check, Array]] = []
+        """Checks that may have passed only thanks to an outlier, with this side's values."""
 
     def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> Array | None:
         own = Reading(tensor.array(), precision)
         if site in self._recording.readings:
             self._position = self._order[site]
-            self._made[site] = self._judge.check(site, self._recording.readings[site], own)
+            given = self._recording.readings[site]
+            check = self._made[site] = self._judge.check(site, given, own)
+            is_activation = site.holder and not site.of and check.precision == float32
+            if (
+                self._by_element
+                and is_activation
+                and check.difference
+                and check.passed
+                and not judged_by_element(check, given.values, own.values, 0).passed
+            ):
+                self.suspects.append((check, own.values))
         elif site.of is None:
             self._same_calls = False
         else:
@@ -170,25 +197,50 @@ def _measure_noise(side: Side, recording: Recording, judge: Judge, checks: list[
     Shaken replays are held against each other only, so a fault cannot pass itself off as noise.
     """
     wanted = {check.site for check in checks}
-    shaker = _Shaker(checks[0].precision if judge.mixed else None)
-
-    def shaken_readings() -> Readings:
-        replay = _Replay(side, recording, judge, wanted)
-        outcome = side.run_tapped(recording.outcome.task, replay, shaker)
-        return replay.kept | _variables(outcome, recording)
-
-    first = shaken_readings()
+    at_least = checks[0].precision if judge.mixed else None
+    replays = _shaken_replays(side, recording, judge, wanted, at_least)
+    first = next(replays)
     checks = [check for check in checks if check.site in first]
     for _ in range(MOST_SHAKES):
         if all(check.passed for check in checks):
             return
-        other = shaken_readings()
+        other = next(replays)
         for check in checks:
             pair = widen(first[check.site].values), widen(other[check.site].values)
             if not any(check.broken):
                 check.noise = max(check.noise, distance(*pair))
             elif np.isfinite(pair[0]).all() != np.isfinite(pair[1]).all():
                 check.noise = inf  # rounding decides whether it overflows
+
+
+def _judge_elements(
+    side: Side, recording: Recording, judge: Judge, suspects: list[tuple[Check, Array]]
+) -> dict[Site, Check]:
+    """Check the suspects element by element, each against the noise at that element."""
+    if not suspects:
+        return {}
+    wanted = {check.site for check, _ in suspects}
+    first, *others = islice(_shaken_replays(side, recording, judge, wanted), MOST_SHAKES + 1)
+    checks = {}
+    for check, own in suspects:
+        site = check.site
+        noise = np.max([abs(each[site].values - first[site].values) for each in others], axis=0)
+        checks[site] = judged_by_element(check, recording.readings[site].values, own, noise)
+    return checks
+
+
+def _shaken_replays(
+    side: Side,
+    recording: Recording,
+    judge: Judge,
+    wanted: Collection[Site],
+    at_least: DType | None = None,
+) -> Iterator[Readings]:
+    shaker = _Shaker(at_least)
+    while True:
+        replay = _Replay(side, recording, judge, wanted)
+        outcome = side.run_tapped(recording.outcome.task, replay, shaker)
+        yield replay.kept | _variables(outcome, recording)
 
 
 class _Shaker(ReferenceExecutor):
@@ -204,6 +256,8 @@ class _Shaker(ReferenceExecutor):
         operands = list(arrays)
         if primitive in ROUNDING and spec.dtype in FLOATS:
             share = JITTER[narrowest(spec.dtype, self._at_least) or spec.dtype]
+            if share == JITTER[float32] and isinstance(primitive, p.Elementwise):
+                share = FINE_JITTER  # only a long sum can be further off
             # A negative base needs a whole exponent, and the positions of a scatter are exact.
             for n in range(1 if primitive in (p.power, p.scatter_add) else len(operands)):
                 operands[n] = shaken(operands[n], share, self._generator)

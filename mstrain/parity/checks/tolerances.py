@@ -11,6 +11,8 @@ RELATIVE = {float64: 1e-10, float32: 1e-4, float16: 2.0**-8, bfloat16: 2.0**-5}
 """As a share of a tensor's largest element. For the halves, four units in the last place."""
 JITTER = {float64: 2.0**-40, float32: 2.0**-17, float16: 2.0**-10, bfloat16: 2.0**-7}
 """By how much values are shaken to measure what rounding can do to a result."""
+FINE_JITTER = 2.0**-22
+"""Two float32 units in the last place: enough to make every rounding come out anew."""
 NOISE_MARGIN = 4
 """A difference of up to this many times the effect of that shaking counts as rounding."""
 MIXED_MARGIN = 2

@@ -17,14 +17,12 @@ import numpy as np
 from mstrain.core.dtypes import HALVES, Array, DType
 from mstrain.parity.capture.recording import Recorder, Recording
 from mstrain.parity.checks.tensors import Check, Judge, Readings, Site, distance
-from mstrain.parity.checks.tolerances import JITTER, shaken
+from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, shaken
 from mstrain.parity.sides import Outcome, Side, Task
 
 Run: TypeAlias = Callable[[Task], Outcome]
 
 NOISE_SAMPLES = 9
-FINE_JITTER = 2.0**-22
-"""Two float32 units in the last place: enough to make every rounding come out anew."""
 COARSE_JITTER = 2.0**-15
 """As much as another algorithm may differ by: a Winograd convolution is held to 2e-5."""
 

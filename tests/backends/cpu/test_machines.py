@@ -16,6 +16,7 @@ from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
 from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import make_plan
+from mstrain.core import primitives as p
 from mstrain.core.dtypes import bfloat16, float16, float32
 from mstrain.runtime import capture
 from tests.compiling import assert_matches_reference, graph_of, normal
@@ -33,7 +34,7 @@ ARRAYS = normal(8, 24, 16, 16), normal(40, 24, 3, 3) / 15, normal(21, 40)
 
 def network(x, filters, weight):
     """A Winograd convolution, a transposed product, polynomials, reductions and both halves."""
-    features = ops.conv2d(x, filters, pad_mode="same").tanh().mean((2, 3))
+    features = p.conv(x, filters, geometry=p.Geometry(padding=((1, 1), (1, 1)))).tanh().mean((2, 3))
     halves = [(weight.astype(dtype) * 3).astype(float32) for dtype in (float16, bfloat16)]
     return ops.log_softmax(features @ weight.T), *halves
 

@@ -3,6 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from mstrain import nn, ops
 from mstrain.backends.cpu.rewrites import winograd
 from mstrain.core import Tensor, executor
 from mstrain.core import primitives as p
@@ -76,3 +77,46 @@ def test_float16_overflows_only_where_the_result_does():
     assert any("transform" in kernel.ops for kernel in kernels_of(conv, x, w))
     assert 0 < np.isinf(compiled(conv, x, w)[0]).mean() < 0.05
     assert_matches_reference(conv, x, w)
+
+
+def test_an_outlier_among_features_reaches_its_neighbours_only_by_the_documented_bound():
+    x, w = normal(4, 64, 30, 30), normal(64, 64, 3, 3) / 24
+
+    def conv(x, w):
+        return p.conv(x, w, geometry=p.Geometry())
+
+    (clean,) = compiled(conv, x, w)
+    for position in range(12, 16):
+        spiked = x.copy()
+        spiked[:, :, position, position] = -9999
+        (found,) = compiled(conv, spiked, w)
+        moved, window = np.abs(found - clean), slice(position - 2, position + 1)
+        largest = moved[:, :, window, window].max()
+        moved[:, :, window, window] = 0
+        assert 0 < moved.max() < 1e-5 * largest
+        assert not moved[:, :, position + 5 :].any()
+
+
+def test_only_convolutions_of_raw_data_are_direct(mode, monkeypatch):
+    seen, infer = [], p.conv.infer
+    monkeypatch.setitem(
+        vars(p.conv),
+        "infer",
+        lambda *xs, geometry: seen.append(geometry) or infer(*xs, geometry=geometry),
+    )
+    network = nn.SequentialCell(
+        nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Conv2d(3, 3, 3, 2)
+    )
+    optimizer = nn.SGD(network.trainable_params(), 0.1)
+    step = nn.TrainOneStepCell(nn.WithLossCell(network, nn.MSELoss()), optimizer).set_train()
+    for _ in range(2):  # trained weights stem from products, yet leave the data raw
+        step(Tensor(normal(2, 2, 8, 8)), ops.zeros((2, 3, 1, 1)))
+    assert {(each.stride, each.direct) for each in seen} == {((1, 1), True), ((2, 2), False)}
+
+
+def test_nan_in_one_group_of_raw_data_stays_in_that_group(mode):
+    x = normal(2, 16, 9, 9)
+    x[:, 0] = np.nan
+    y = ops.conv2d(Tensor(x), Tensor(normal(16, 2, 3, 3)), groups=8).asnumpy()
+    assert np.isnan(y[:, :2]).all()
+    assert np.isfinite(y[:, 2:]).all()

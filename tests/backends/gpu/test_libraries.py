@@ -12,7 +12,7 @@ import pytest
 from mstrain import context, models, nn, ops
 from mstrain.backends.gpu import GpuTarget
 from mstrain.backends.gpu.libraries import cublaslt, loader, nvrtc
-from mstrain.backends.gpu.libraries.cudnn import Convolution, PlannedConvolution
+from mstrain.backends.gpu.libraries.cudnn import MOST_WORKSPACE, Convolution, PlannedConvolution
 from mstrain.backends.gpu.runtime.executable import library_call
 from mstrain.compiler import make_plan
 from mstrain.core import executor
@@ -107,7 +107,9 @@ def test_cudnn_plans_every_convolution_of_resnet50(dtype, tf32):
     assert len(convolutions) == 3 * 53 - 1  # the images need no gradient
     for each in set(convolutions):
         planned = PlannedConvolution(cudnn, each._replace(dtype=dtype), tf32, True, **h100(cudnn))
-        assert planned.workspace_bytes >= 0
+        assert planned.workspace_bytes <= MOST_WORKSPACE
+        assert planned._graph.get_execution_plan_count() > 0
+        assert tuple(planned._tensors[-1].get_dim()) == each.shapes[-1]
 
 
 def test_a_convolution_that_cudnn_refuses_is_named():

@@ -159,6 +159,14 @@ def test_float32_is_exact_and_repeatable_unless_the_context_says(emulated, relax
     assert emulated.cublaslt.compute_types == {header_constants()[compute_type]}
     (shunned,) = emulated.cudnn.shunned
     assert ("TENSOR_CORE" in shunned) == ("NONDETERMINISTIC" in shunned) == (not relaxed)
+    assert "WINOGRAD" not in shunned
+
+
+def test_cudnn_convolves_raw_data_directly(emulated):
+    context.set_context(device_target="GPU")
+    nn.Conv2d(8, 8, 3)(Tensor(normal(2, 8, 6, 6)) / 255)
+    (shunned,) = emulated.cudnn.shunned
+    assert {"WINOGRAD", "FFT"} <= shunned
 
 
 def test_running_out_of_memory_is_one_line_and_the_device_goes_on(emulated):

@@ -18,7 +18,7 @@ from mstrain.backends.cpu.codegen.values import (
     constant,
     llvm_type,
 )
-from mstrain.core.dtypes import DType, bool_, int64
+from mstrain.core.dtypes import DType, bool_, int64, uint8
 
 POINTER = ir.PointerType()
 WORD = llvm_type(int64)
@@ -27,7 +27,10 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of elements of `dtype`. Adding an integer moves it by that many elements."""
+    """The address of elements of `dtype`. Adding an integer moves it by that many elements.
+
+    A bool takes a byte. LLVM would pack a vector of them into bits, which no address can name.
+    """
 
     llvm: Any
     raw: Any
@@ -50,6 +53,8 @@ class Pointer:
         return replace(self, dtype=dtype)
 
     def load(self, lanes: int = 1, stride: int = 1) -> Value:
+        if self.dtype == bool_:
+            return self.of(uint8).load(lanes, stride).to(bool_)
         if stride != 1 and lanes > 1:
             return Value.from_lanes([self[lane * stride] for lane in range(lanes)])
         raw = self.llvm.load(self.raw, align=self.dtype.itemsize, typ=llvm_type(self.dtype, lanes))
@@ -57,19 +62,22 @@ class Pointer:
 
     def store(self, value: Value, stride: int = 1) -> None:
         if stride == 1 or value.lanes == 1:
-            self.llvm.store(value.raw, self.raw, align=self.dtype.itemsize)
+            self.llvm.store(_in_bytes(value).raw, self.raw, align=self.dtype.itemsize)
             return
         for lane in range(value.lanes):
             self[lane * stride] = value.shuffle([lane])
 
     def load_first(self, count: int, lanes: int) -> Value:
-        """So many elements, in a longer vector that is filled up with zeros. Reads no others."""
+        """A masked load of `count` elements into a longer vector, whose other lanes are zero."""
+        if self.dtype == bool_:
+            return self.of(uint8).load_first(count, lanes).to(bool_)
         zeros = constant(self.llvm, 0, self.dtype, lanes)
         arguments = [self.raw, I32(1), self._first(count, lanes), zeros.raw]
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return zeros.like(call_named(self.llvm, name, zeros.raw.type, arguments))
 
     def store_first(self, count: int, value: Value) -> None:
+        value = _in_bytes(value)
         arguments = [value.raw, self.raw, I32(1), self._first(count, value.lanes)]
         call_named(self.llvm, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
@@ -150,7 +158,8 @@ class Builder:
 
     def allocate(self, dtype: DType, lanes: int = 1, count: int = 1) -> Pointer:
         """Room on the stack for `count` vectors."""
-        slot = self._entry.alloca(llvm_type(dtype, lanes), None if count == 1 else count)
+        element = llvm_type(uint8 if dtype == bool_ else dtype, lanes)
+        slot = self._entry.alloca(element, None if count == 1 else count)
         slot.type = POINTER
         return Pointer(self.llvm, slot, dtype)
 
@@ -238,6 +247,10 @@ def dot(positions: Sequence[Integer], strides: Sequence[int], offset: Integer = 
         if stride:
             offset = offset + position * stride
     return offset
+
+
+def _in_bytes(value: Value) -> Value:
+    return value.to(uint8) if value.dtype == bool_ else value
 
 
 def _signature(parameters: str) -> Any:

@@ -9,17 +9,15 @@ from mstrain.backends.cpu.machine import Machine
 from mstrain.core.dtypes import (
     DType,
     bfloat16,
-    bool_,
     float16,
     float32,
     int16,
     int32,
-    uint8,
     uint32,
     widened,
 )
 
-_STORED_AS = {bool_: uint8, bfloat16: int16, float16: int16}
+_STORED_AS = {bfloat16: int16, float16: int16}
 
 # float16 beside float32
 FEWER_BITS = 13

@@ -27,6 +27,8 @@ class JoinedGroups(NamedTuple):
     @staticmethod
     def of(weight: Shape, geometry: Geometry, lanes: int) -> JoinedGroups | None:
         """None for wide groups, and for those of one channel, which need no product."""
+        if geometry.direct:  # a zero weight times another group's NaN or infinity would be NaN
+            return None
         outputs = weight[0] // geometry.groups
         widest = max(outputs, weight[1])
         if widest == 1 or (members := min(geometry.groups, lanes // widest)) < 2:

@@ -1,7 +1,9 @@
 """Sums of deviations, and of their squares, without waiting for the mean.
 
 A variance takes two passes over a batch, and the second finds nothing in the cache. In float64
-the sums of x and of x squared hold enough digits to give the same result after the first.
+the sums of x and of x squared give the variance after the first, to about 1e-14 of the squared
+mean. The rounding of a matrix product disturbs its result's variance about as much, so only such
+results take this path. Raw data, such as timestamps, takes two passes.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from math import inf
 
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import float32, float64
+from mstrain.core.graph import Node
 from mstrain.core.shapes import Shape
 from mstrain.core.tensor import Tensor
 
@@ -17,7 +20,7 @@ FEWEST_ELEMENTS = 65_536
 """A smaller tensor is still in the cache for a second pass."""
 
 
-def sum_of_deviations(terms: Tensor, *, axes: Shape) -> Tensor | None:
+def sum_of_deviations(terms: Tensor, *, axes: Shape, **_: bool) -> Tensor | None:
     """sum(x - c) or sum((x - c) ** 2) over the batch, where c is the same for all terms."""
     node = terms.node
     assert node is not None
@@ -29,6 +32,8 @@ def sum_of_deviations(terms: Tensor, *, axes: Shape) -> Tensor | None:
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(terms.shape))
     if terms.size < FEWEST_ELEMENTS or values.shape != terms.shape or centre.shape != kept:
         return None
+    if not _follows_product(deviations.inputs[0]):
+        return None
     values, centre = values.astype(float64), centre.astype(float64)
     count = terms.size // centre.size
     total = p.reduce_sum(values, axes=axes)
@@ -39,3 +44,13 @@ def sum_of_deviations(terms: Tensor, *, axes: Shape) -> Tensor | None:
         others = p.where(squares == inf, centre, total + excess)
         excess = p.maximum(squares - centre * others, 0)
     return excess.astype(float32)
+
+
+def _follows_product(node: Node) -> bool:
+    waiting, seen = [node], {node}
+    while waiting:
+        if isinstance((node := waiting.pop()).primitive, p.Contract):
+            return True
+        waiting += set(node.inputs) - seen
+        seen.update(node.inputs)
+    return False

@@ -79,7 +79,7 @@ def schemes_for(
     image: Shape, weight: Shape, geometry: Geometry, backward: bool, machine: Machine, dtype: DType
 ) -> Sequence[Scheme] | None:
     """The cheapest scheme for each axis, unless the direct form is cheaper still."""
-    if geometry.groups > 1 or geometry.dilation != (1, 1) or dtype in HALVES:
+    if geometry.direct or geometry.groups > 1 or geometry.dilation != (1, 1) or dtype in HALVES:
         return None
     output = geometry.output_shape(image, weight)
     lanes = machine.lanes(dtype)

@@ -53,6 +53,7 @@ class PlannedConvolution:
         shunned = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
         shunned += ["NONDETERMINISTIC"] * deterministic
         shunned += ["TENSOR_CORE"] * (convolution.dtype == float32 and not tf32)
+        shunned += ["WINOGRAD", "FFT"] * convolution.geometry.direct
         graph = self._graph
         try:
             graph.validate()
