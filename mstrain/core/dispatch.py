@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import attrgetter
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -18,7 +17,6 @@ from mstrain.core.sharding_rules import Labels, Part
 from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
-_is_feature = attrgetter("is_feature")
 
 
 class Primitive(ABC):
@@ -109,8 +107,10 @@ def record(
     primitive: Primitive, inputs: tuple[Tensor, ...], params: dict[str, Any], result: Tensor
 ) -> Tensor:
     """Report an operation to the hook and the tapes, and return the result to go on with."""
-    if primitive.makes_features or any(map(_is_feature, inputs)):
-        result.is_feature = True
+    for tensor in inputs:  # quicker than `any`
+        if tensor.is_feature or primitive.makes_features:
+            result.is_feature = True
+            break
     if (hook := scope.hook) is not None:
         result = hook.after_primitive(primitive, inputs, params, result)
     for tape in scope.tapes:
@@ -137,6 +137,13 @@ def cast_for(operation: str, tensor: Tensor) -> Tensor:
 
 def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
     """Promote the operands to tensors of one dtype, in the enclosing cell's precision."""
+    if len(operands) == 2 and scope.precision is None:  # shortcuts for pynative mode's usual cases
+        left, right = operands
+        if type(left) is Tensor:
+            if type(right) is Tensor and left.dtype is right.dtype:
+                return left, right
+            if type(right) is float and left.dtype is float32 and abs(right) < 1e38:
+                return left, Tensor.wrap(np.array(right, float32))
     values: list[Any] = []
     numbers, dtypes = [], set()
     for operand in operands:
@@ -146,7 +153,7 @@ def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
             operand = cast_for(operation, as_tensor(operand))
             dtypes.add(operand.dtype)
         values.append(operand)
-    if len(dtypes) == 1 and not numbers:  # the usual case
+    if len(dtypes) == 1 and not numbers:
         return tuple(values)
     tensors = [value.dtype for value in values if isinstance(value, Tensor)]
     dtype = reduce(promote, tensors) if tensors else Tensor(values[0]).dtype

@@ -232,7 +232,7 @@ class Cell(Observed):
         if isinstance(value, Cell | Parameter | ParameterTuple):
             self._members = tuple((dict(self._members) | {name: value}).items())
             members.name_attribute(self, name, value)
-        elif isinstance(value, members.CONTAINERS) and name not in ("_members", "casting"):
+        elif name != "_members" and members.may_hold_members(value):
             self._members = tuple((dict(self._members) | {name: None}).items())
         elif held is not None:
             self._forget(name)

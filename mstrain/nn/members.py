@@ -21,6 +21,13 @@ Member: TypeAlias = "Cell | Parameter | ParameterTuple"
 CONTAINERS = list, tuple, dict
 
 
+def may_hold_members(value: Any) -> bool:
+    """Whether the value is a container that holds a member, or could come to hold one."""
+    if isinstance(value, tuple):
+        return any(isinstance(x, Observed | Parameter) or may_hold_members(x) for x in value)
+    return isinstance(value, list | dict)
+
+
 def members_of(cell: Cell, containers: bool = True) -> Iterator[tuple[str, Member, bool]]:
     """Yield each member's path from the cell, the member, and whether a container holds it."""
     for name, member in cell._members:

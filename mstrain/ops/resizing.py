@@ -90,7 +90,9 @@ def _nearest(x: Tensor, sizes: Sequence[int], factors: Sequence[float], offset: 
 def _blended(
     x: Tensor, sizes: Sequence[int], factors: Sequence[float], mode: str, aligned: bool
 ) -> Tensor:
-    for axis, (size, factor) in enumerate(zip(sizes, factors, strict=True), 2):
+    steps = list(enumerate(zip(sizes, factors, strict=True), 2))
+    # The last axis is the slowest to gather along, so it goes when the tensor is smallest.
+    for axis, (size, factor) in steps[::-1] if factors[0] > 1 else steps:
         length = x.shape[axis]
         if size == length and factor == 1:
             continue
