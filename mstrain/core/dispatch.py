@@ -18,7 +18,6 @@ from mstrain.core.tensor import Operand, Tensor
 from mstrain.errors import ShapeError
 
 
-
 class Primitive(ABC):
     """An operation that back ends implement. Tensors are positional, all else is by keyword."""
 

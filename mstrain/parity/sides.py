@@ -14,7 +14,7 @@ from mstrain.core.dtypes import FLOATS, Array, DType, float32, float64
 from mstrain.core.executor import Executor, ReferenceExecutor
 from mstrain.data import Dataset
 from mstrain.data.batches import Batch
-from mstrain.parity.capture.hooks import LOSS, OPTIMIZER, Taps
+from mstrain.parity.capture.hooks import LOSS, OPTIMIZER, Hooks
 from mstrain.parity.capture.site_names import NETWORK, Anatomy
 from mstrain.parity.checks.tensors import Reading, Readings, Site
 from mstrain.parity.checks.tolerances import LAST_PLACE, narrowest
@@ -110,12 +110,12 @@ class Side:
 
         return self.perform(task, work)
 
-    def run_tapped(self, task: Task, taps: Taps, computing: Executor | None = None) -> Outcome:
+    def run_hooked(self, task: Task, hooks: Hooks, computing: Executor | None = None) -> Outcome:
         """Operation by operation, in any mode."""
-        return self.perform(task, lambda *batch: self.through(taps, task, *batch), computing)
+        return self.perform(task, lambda *batch: self.through(hooks, task, *batch), computing)
 
-    def through(self, taps: Taps, task: Task, *batch: Tensor) -> Any:
-        with taps.watching():
+    def through(self, hooks: Hooks, task: Task, *batch: Tensor) -> Any:
+        with hooks.watching():
             return (self.experiment.step if task.training else self.experiment.objective)(*batch)
 
     def perform(

@@ -164,7 +164,7 @@ def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
     """Make one kernel that works for the cell store 1% too much. Returns the cells fused in it.
 
     With `only_as_run`, the fault goes with the kernel's exact code in the step as a run compiles
-    it, which comes first. Taps change that code, and so hide the fault from the checks of cells.
+    it, which comes first. Hooks change that code, and so hide the fault from the checks of cells.
     """
     planted, cells = [], set()
 

@@ -39,7 +39,7 @@ class Decision(NamedTuple):
     occurrence: int = 0
 
 
-class Taps:
+class Hooks:
     """The dispatcher's hook for one pass. Subclasses override `visit` and `decide`."""
 
     def __init__(self, weights: Mapping[Parameter, Site], training: bool) -> None:
@@ -91,25 +91,25 @@ class Taps:
         if tape is not self._objective_tape:
             return gradients
         pairs = zip(tape.sources, gradients, strict=True)
-        return [self._tap(gradient, self._sources[source]) for source, gradient in pairs]
+        return [self._hook(gradient, self._sources[source]) for source, gradient in pairs]
 
     def cell(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caller = self._enclosing[-1] if self._enclosing else name
-        args, kwargs = self._tap_all((args, kwargs), "input", name, maker=caller, user=name)
+        args, kwargs = self._hook_all((args, kwargs), "input", name, maker=caller, user=name)
         self._enclosing.append(name)
         result = as_results(construct(*args, **kwargs))
         self._enclosing.pop()
-        return self._tap_all(result, "output", name, maker=name, user=caller)
+        return self._hook_all(result, "output", name, maker=name, user=caller)
 
     def objective(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if scope.tapes:
             self._objective_tape = scope.tapes[-1]
             self._sources = {weight.value(): site for weight, site in self._weights.items()}
-        return self._tap(construct(*args, **kwargs), Site(self._phase("forward"), name, LOSS))
+        return self._hook(construct(*args, **kwargs), Site(self._phase("forward"), name, LOSS))
 
     def optimizer(self, _: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = [
-            self._tap(gradient, Site("update", site.cell, f"final gradient of {site.tensor}"))
+            self._hook(gradient, Site("update", site.cell, f"final gradient of {site.tensor}"))
             for gradient, site in zip(args[0], self._weights.values(), strict=True)
         ]
         return construct(given)
@@ -119,26 +119,26 @@ class Taps:
         name = f"gradient of {site.tensor}"
         scaled = not scope.tapes
         at = Site(self._phase("gradient"), maker, name, site.holder, site, scaled)
-        return self._tap(gradient, at, user=site.cell)
+        return self._hook(gradient, at, user=site.cell)
 
-    def _tap_all(self, tree: Any, noun: str, holder: str, maker: str, user: str) -> Any:
+    def _hook_all(self, tree: Any, noun: str, holder: str, maker: str, user: str) -> Any:
         # A tensor that is passed twice stays one tensor, as attention can tell the difference.
         tensors = list(dict.fromkeys(each for each in tensors_in(tree) if type(each) is Tensor))
-        tapped = {}
+        hooked = {}
         for position, tensor in enumerate(tensors):
             name = noun if len(tensors) == 1 else f"{noun} {position}"
-            tapped[tensor] = self._tap(
+            hooked[tensor] = self._hook(
                 tensor, Site(self._phase("forward"), maker, name, holder), user
             )
-        return map_tensors(lambda each: tapped.get(each, each), tree)
+        return map_tensors(lambda each: hooked.get(each, each), tree)
 
-    def _tap(self, tensor: Tensor, site: Site, user: str | None = None) -> Tensor:
+    def _hook(self, tensor: Tensor, site: Site, user: str | None = None) -> Tensor:
         site = site._replace(occurrence=self._count(site))
         values = self.visit(site, tensor, self._precision(tensor))
         result = tensor.detached() if values is None else Tensor.wrap(values)
         result.is_feature = tensor.is_feature
         for tape in scope.tapes:
-            tape.record(_Tap(self, site, user), (tensor,), {}, result)
+            tape.record(_HookPoint(self, site, user), (tensor,), {}, result)
         return result
 
     def _phase(self, in_training: Phase) -> Phase:
@@ -160,12 +160,12 @@ def laid_out_like(tensor: Tensor, values: Array) -> Array:
     return copy
 
 
-class _Tap(Primitive):
+class _HookPoint(Primitive):
     has_kernels = False
 
-    def __init__(self, taps: Taps, site: Site, user: str | None) -> None:
-        super().__init__("tap")
-        self._taps, self._site, self._user = taps, site, user
+    def __init__(self, hooks: Hooks, site: Site, user: str | None) -> None:
+        super().__init__("hook")
+        self._hooks, self._site, self._user = hooks, site, user
 
     def infer(self, x: Tensor) -> Spec:
         return x.spec
@@ -174,4 +174,4 @@ class _Tap(Primitive):
         return x
 
     def gradient(self, _: int, grad: Tensor, *__: Tensor) -> Tensor:
-        return grad if self._user is None else self._taps.gradient_at(self._site, grad, self._user)
+        return grad if self._user is None else self._hooks.gradient_at(self._site, grad, self._user)

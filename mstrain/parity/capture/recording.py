@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.graph import Node
-from mstrain.parity.capture.hooks import Decision, Taps
+from mstrain.parity.capture.hooks import Decision, Hooks
 from mstrain.parity.checks.tensors import Reading, Readings, Site
 from mstrain.parity.checks.tolerances import narrowest
 from mstrain.parity.sides import Outcome, Side, Task
@@ -26,7 +26,7 @@ class Recording(NamedTuple):
         return narrowest(*(reading.precision for reading in self.readings.values()))
 
 
-class Notes(Taps):
+class RecordingHooks(Hooks):
     """Keeps the tensors of one pass, which are traced or have values."""
 
     def __init__(
@@ -70,12 +70,12 @@ class Notes(Taps):
 
 
 def record_eagerly(side: Side, task: Task) -> Recording:
-    notes = Notes(side.anatomy.weights, task.training)
-    return notes.recording_of(side.run_tapped(task, notes))
+    hooks = RecordingHooks(side.anatomy.weights, task.training)
+    return hooks.recording_of(side.run_hooked(task, hooks))
 
 
 class Recorder:
-    """Records in the side's own mode. A graph returns the tapped tensors as further outputs."""
+    """Records in the side's own mode. A graph returns the hooked tensors as further outputs."""
 
     def __init__(self, side: Side, only: Collection[Site] | None = None) -> None:
         self._side, self._only = side, only
@@ -85,19 +85,19 @@ class Recorder:
         side, only = self._side, self._only
         if side.config.mode != "graph":
             return record_eagerly(side, task)
-        taken: list[tuple[Notes, Sequence[Tensor]]] = []
+        taken: list[tuple[RecordingHooks, Sequence[Tensor]]] = []
 
-        def traced(*batch: Tensor) -> tuple[Any, list[Tensor], Notes]:
-            notes = Notes(side.anatomy.weights, task.training, only)
-            notes.nodes.update((each.node, None) for each in batch if each.node is not None)
-            result = side.through(notes, task, *batch)
-            return result, list(map(Tensor.wrap, notes.nodes))[len(batch) :], notes
+        def traced(*batch: Tensor) -> tuple[Any, list[Tensor], RecordingHooks]:
+            hooks = RecordingHooks(side.anatomy.weights, task.training, only)
+            hooks.nodes.update((each.node, None) for each in batch if each.node is not None)
+            result = side.through(hooks, task, *batch)
+            return result, list(map(Tensor.wrap, hooks.nodes))[len(batch) :], hooks
 
         def compiled(*batch: Tensor) -> Any:
-            result, computed, notes = self._graphs.call(traced, batch, {}, tag=task.training)
-            taken.append((notes, [*batch, *computed]))
+            result, computed, hooks = self._graphs.call(traced, batch, {}, tag=task.training)
+            taken.append((hooks, [*batch, *computed]))
             return result
 
         outcome = side.perform(task, compiled)
-        notes, computed = taken.pop()
-        return notes.recording_of(outcome, computed)
+        hooks, computed = taken.pop()
+        return hooks.recording_of(outcome, computed)

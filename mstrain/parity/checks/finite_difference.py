@@ -16,7 +16,7 @@ from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, Array, DType, float64
 from mstrain.core.executor import ReferenceExecutor
 from mstrain.core.shapes import Spec
-from mstrain.parity.capture.hooks import Taps
+from mstrain.parity.capture.hooks import Hooks
 from mstrain.parity.capture.site_names import NETWORK
 from mstrain.parity.checks.tensors import Check, Site
 from mstrain.parity.checks.tolerances import Tolerances
@@ -64,15 +64,15 @@ class _Unrounded(ReferenceExecutor):
         return super().run(primitive, arrays, params, spec)
 
 
-class _Shifting(Taps):
+class _Shifting(Hooks):
     def __init__(self, shifts: Shifts) -> None:
         super().__init__({}, training=True)
         self._shifts = shifts
-        self.tapped_gradients: dict[Site, Array] = {}
+        self.hooked_gradients: dict[Site, Array] = {}
 
     def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> Array | None:
         if site.scaled:
-            self.tapped_gradients[site] = tensor.array()
+            self.hooked_gradients[site] = tensor.array()
         return np.asarray(tensor.array() + self._shifts[site]) if site in self._shifts else None
 
     def objective(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -91,8 +91,8 @@ class _Slopes:
                 values
             )
         self._prepare({})
-        taps, tape = _Shifting({}), Tape(self._point)
-        with taps.watching():
+        hooks, tape = _Shifting({}), Tape(self._point)
+        with hooks.watching():
             with tape.recording():
                 loss = side.experiment.objective(*task.batch)
             gradients = tape.gradients([loss], [Tensor(1, loss.dtype)])
@@ -100,7 +100,7 @@ class _Slopes:
             weight: gradient.array()
             for weight, gradient in zip(self._point, gradients, strict=True)
         }
-        self.gradients = taps.tapped_gradients
+        self.gradients = hooks.hooked_gradients
         self._noise = LOSS_NOISE * max(abs(float(loss)), 1.0)
 
     def check(self, site: Site, gradients: Shifts) -> Check:

@@ -1,6 +1,6 @@
 """Each cell alone, and the optimizer alone.
 
-The trusted side takes the step once, but at every tap it is checked and then handed the tested
+The trusted side takes the step once, but at every hook it is checked and then handed the tested
 side's values. So each cell computes from the same inputs and the same incoming gradient on both
 sides, the optimizer gets the same gradients, and no difference can spread.
 """
@@ -20,7 +20,7 @@ from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, HALVES, Array, DType, float16, float32, widened
 from mstrain.core.executor import ReferenceExecutor, evaluate
 from mstrain.core.shapes import Spec
-from mstrain.parity.capture.hooks import Decision, Taps, laid_out_like
+from mstrain.parity.capture.hooks import Decision, Hooks, laid_out_like
 from mstrain.parity.capture.recording import Recording
 from mstrain.parity.checks.outliers import judged_by_element
 from mstrain.parity.checks.tensors import (
@@ -50,7 +50,7 @@ ROUNDING = frozenset(
 def check_cells(trusted: Side, recording: Recording, judge: Judge) -> list[Check]:
     """In the order of the step. Those that fail at first get a measure of their noise."""
     replay = _Checking(trusted, recording, judge)
-    outcome = trusted.run_tapped(recording.outcome.task, replay)
+    outcome = trusted.run_hooked(recording.outcome.task, replay)
     tested, own = (_variables(each, recording) for each in (recording.outcome, outcome))
     moved = [site for site in tested if tested[site].values.any() or own[site].values.any()]
     checks = [*replay.checks(), *(judge.check(site, tested[site], own[site]) for site in moved)]
@@ -95,8 +95,8 @@ def _variables(outcome: Outcome, recording: Recording) -> Readings:
     return {site: readings[site] for site in outcome.state if outcome.task.training}
 
 
-class _Replay(Taps):
-    """Goes on from the recorded values at every tap, and keeps its own at the `wanted` sites."""
+class _Replay(Hooks):
+    """Goes on from the recorded values at every hook, and keeps its own at the `wanted` sites."""
 
     def __init__(
         self, side: Side, recording: Recording, judge: Judge, wanted: Collection[Site] = ()
@@ -239,7 +239,7 @@ def _shaken_replays(
     shaker = _Shaker(at_least)
     while True:
         replay = _Replay(side, recording, judge, wanted)
-        outcome = side.run_tapped(recording.outcome.task, replay, shaker)
+        outcome = side.run_hooked(recording.outcome.task, replay, shaker)
         yield replay.kept | _variables(outcome, recording)
 
 

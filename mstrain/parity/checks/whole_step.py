@@ -1,4 +1,4 @@
-"""The step exactly as a run compiles it, with no taps to change its fusion.
+"""The step exactly as a run compiles it, with no hooks to change its fusion.
 
 Across a whole step, one ReLU that rounding flips can move a gradient by a percent. That is
 chance, while a fault is there every time. So a tensor that fails is tried again from slightly
@@ -36,7 +36,7 @@ class Rival(NamedTuple):
 
 
 def own_taps(recorder: Recorder, precision: DType) -> Rival:
-    """The side's tapped step, whose cells have been checked. Only the fusion differs."""
+    """The side's hooked step, whose cells have been checked. Only the fusion differs."""
     jitter = JITTER[precision] if precision in HALVES else FINE_JITTER
     return Rival(lambda task: recorder.record(task).outcome, jitter, retries=32)
 
@@ -110,10 +110,10 @@ def first_failure(side: Side, checks: list[Check]) -> Check | None:
 
 
 def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check]) -> Site:
-    """Where the real step leaves the tapped one, given their failed checks.
+    """Where the real step leaves the hooked one, given their failed checks.
 
-    Tapping a tensor changes the kernel that computes it. With all taps the step is right and with
-    none it is wrong, so bisection finds a tap that makes the difference, and with it the kernel.
+    Tapping a tensor changes the kernel that computes it. With all hooks the step is right and with
+    none it is wrong, so bisection finds a hook that makes the difference, and with it the kernel.
     """
     symptom = first_failure(side, checks)
     assert symptom is not None
@@ -131,12 +131,12 @@ def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check])
         return distance(found, values(recording.outcome)) if np.isfinite(found).all() else np.inf
 
     def is_cured_by(count: int) -> bool:
-        tapped = Recorder(side, only=set(candidates[:count])).record(real.task)
-        return gap(tapped.outcome) < gap(real) / 2
+        hooked = Recorder(side, only=set(candidates[:count])).record(real.task)
+        return gap(hooked.outcome) < gap(real) / 2
 
     needed = bisect_left(range(len(candidates) + 1), True, key=is_cured_by)
     if not 1 < needed <= len(candidates):
         return site
     cure = candidates[needed - 1]
-    # A weight's gradient and its update often share a kernel, so that tap tells no phase.
+    # A weight's gradient and its update often share a kernel, so that hook tells no phase.
     return cure if cure.holder else site._replace(cell=cure.cell)
