@@ -139,8 +139,8 @@ def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
     if len(operands) == 2 and scope.precision is None:  # shortcuts for pynative mode's usual cases
         left, right = operands
         if type(left) is Tensor:
-            if type(right) is Tensor and left.dtype is right.dtype:
-                return left, right
+            if isinstance(right, Tensor) and left.dtype is right.dtype:
+                return left, right.value()
             if type(right) is float and left.dtype is float32 and abs(right) < 1e38:
                 return left, Tensor.wrap(np.array(right, float32))
     values: list[Any] = []

@@ -1,4 +1,4 @@
-"""Finding out that a network is too large before its weights fill the memory."""
+"""Detect that a network is too large before its weights fill the memory."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -26,7 +26,7 @@ _tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
 
 
 def within_memory(build: Callable[[], Built]) -> Built:
-    """What `build` makes. A large network is first measured without values, and built again."""
+    """Return `build()`. A large network is first measured without values, then built again."""
     token = _tally.set(tally := _Tally(usable_memory()))
     try:
         built = build()

@@ -112,7 +112,7 @@ def first_failure(side: Side, checks: list[Check]) -> Check | None:
 def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check]) -> Site:
     """Where the real step leaves the hooked one, given their failed checks.
 
-    Tapping a tensor changes the kernel that computes it. With all hooks the step is right and with
+    Hooking a tensor changes the kernel that computes it. With all hooks the step is right and with
     none it is wrong, so bisection finds a hook that makes the difference, and with it the kernel.
     """
     symptom = first_failure(side, checks)
