@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import torch
-
 LINE, IMAGE, VOLUME = (1, 2, 7), (1, 1, 3, 5), (1, 1, 2, 3, 2)
 SIZES = [{"size": (5, 3)}, {"size": (1, 7)}, {"scale_factor": 2.0}, {"scale_factor": (1.5, 0.7)}]
 CASES = [
@@ -20,13 +18,16 @@ CASES = [
     (VOLUME, {"size": (3, 2, 4), "mode": "trilinear"}),
 ]
 
-torch.manual_seed(0)
-rows = []
-for shape, arguments in CASES:
-    x = torch.randint(-9, 10, shape).double().requires_grad_()
-    y = torch.nn.functional.interpolate(x, **arguments)
-    (y * y).sum().backward()
-    found = {"x": x, "y": y, "gradient": x.grad}
-    arrays = {name: each.round(decimals=8).tolist() for name, each in found.items()}
-    rows.append(json.dumps({"arguments": arguments} | arrays))
-Path(__file__).with_name("resizing.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
+if __name__ == "__main__":
+    import torch
+
+    torch.manual_seed(0)
+    rows = []
+    for shape, arguments in CASES:
+        x = torch.randint(-9, 10, shape).double().requires_grad_()
+        y = torch.nn.functional.interpolate(x, **arguments)
+        (y * y).sum().backward()
+        found = {"x": x, "y": y, "gradient": x.grad}
+        arrays = {name: each.round(decimals=8).tolist() for name, each in found.items()}
+        rows.append(json.dumps({"arguments": arguments} | arrays))
+    Path(__file__).with_name("resizing.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
