@@ -18,7 +18,7 @@ def test_host_tensors_are_copied_both_ways():
     values = normal(3, 4)
     tensor = Tensor(Foreign(values.T))
     values[...] = 0
-    np.from_dlpack(tensor)[...] = 0
+    assert not np.shares_memory(np.from_dlpack(tensor), tensor.array())
     np.testing.assert_array_equal(np.from_dlpack(Parameter(tensor)), normal(3, 4).T)
     assert np.shares_memory(np.from_dlpack(tensor, copy=False), tensor.array())
 
