@@ -89,7 +89,7 @@ class Contract(Primitive):
             array = array.transpose([own.index(label) for label in "".join(groups)])
             return array.reshape([prod(sizes[label] for label in group) for group in groups])
 
-        batch, rows, columns, summed = labels.batch, labels.rows, labels.columns, labels.summed
+        batch, rows, columns, summed = _label_groups(labels)
         product: Array = grouped(left, labels.left, batch, rows, summed) @ grouped(
             right, labels.right, batch, summed, columns
         )
@@ -108,6 +108,11 @@ class Contract(Primitive):
     def labels(self, result: Shape, /, *inputs: Shape, **params: Any) -> Labels:
         equation = Equation.parse(params["equation"])
         return Labels((equation.left, equation.right), equation.result)
+
+
+@cache
+def _label_groups(labels: Equation) -> tuple[str, str, str, str]:
+    return labels.batch, labels.rows, labels.columns, labels.summed
 
 
 def matmul(first: Operand, second: Operand) -> Tensor:
