@@ -1,4 +1,4 @@
-"""From a graph to a plan: simplify, choose layouts, lower to kernels, fuse, order, place."""
+"""The compiler: simplify a graph, choose layouts, lower to kernels, fuse, order and allocate."""
 
 from mstrain.compiler.explain import Explanation, KernelSummary
 from mstrain.compiler.plan import Plan, Target, make_plan

@@ -1,4 +1,4 @@
-"""A plan as people read it."""
+"""Summaries of a plan's kernels, for `explain`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from mstrain.core.shapes import Shape
 class KernelSummary:
     kind: str
     shape: Shape
-    """The iteration space, with the axes that a product sums over at the end; a call's result."""
+    """The iteration space, with the axes that a matmul sums over at the end; a call's result."""
     ops: list[str]
     cells: list[str]
     writes: list[str]
@@ -24,13 +24,13 @@ class KernelSummary:
     source: str | None = None
     milliseconds: float | None = None
     chain: int | None = None
-    """Kernels with one number take each slice of the data through all of them in turn."""
+    """Kernels with the same number form a chain, which runs one slice of the batch at a time."""
 
     @staticmethod
     def of(kernel: Kernel, plan: Plan) -> KernelSummary:
         nodes = [node for node in dict.fromkeys(kernel.nodes) if node.primitive not in VIEWS]
-        depths = kernel.product.attribute if kernel.product else ()
-        space = (*kernel.extents, *(depth.extent for depth in depths))
+        k_dims = kernel.matmul.attribute if kernel.matmul else ()
+        space = (*kernel.extents, *(dim.extent for dim in k_dims))
         return KernelSummary(
             kind=_kind(kernel),
             shape=kernel.call.shape if kernel.call else space,
@@ -54,7 +54,7 @@ class Explanation:
 def _kind(kernel: Kernel) -> str:
     if kernel.call:
         return "collective" if isinstance(kernel.call.primitive, External) else "call"
-    if kernel.product:
+    if kernel.matmul:
         return "matmul"
     if kernel.accumulates:
         return "scatter"

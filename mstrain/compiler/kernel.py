@@ -1,7 +1,7 @@
 """The kernel IR that every target compiles.
 
 A kernel is an iteration space and a list of scalar instructions that hold at each of its points.
-An instruction's operands are earlier instructions, named by their place in the list.
+An instruction's operands are earlier instructions, named by their index in the list.
 
 | op | args | attribute | value |
 |---|---|---|---|
@@ -15,8 +15,8 @@ An instruction's operands are earlier instructions, named by their place in the 
 | store, accumulate | value, [shift] | Access | none; sets that element, or adds to it |
 | reduce_sum, _max, _min | value | | the value combined over all reduced axes |
 | pair | low, high | | two bfloat16 in one word |
-| product | two operands | Depths | the sum over the depths of the operands' products, or pairs' |
-| operand | | Access | none; where a product's factor or a call's input starts |
+| matmul | two operands | KDims | the sum over the K dimensions of the operands' products |
+| operand | | Access | none; where a matmul's operand or a call's input starts |
 | call | operands | Access | none; a library computes the kernel's last node into the access |
 
 A call is a kernel of its own. Its accesses are dense, with a stride for each axis of the tensor.
@@ -24,7 +24,7 @@ A call is a kernel of its own. Its accesses are dense, with a stride for each ax
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -69,7 +69,7 @@ class Buffer:
 
 
 class Access(NamedTuple):
-    """The element at `offset + sum(strides * point)`."""
+    """A view of a buffer. At each point it names the element `offset + sum(strides * point)`."""
 
     buffer: Any
     """A Buffer; None in an `index`; the argument's number in a kernel's `signature`."""
@@ -77,8 +77,8 @@ class Access(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Depth(NamedTuple):
-    """An axis that a product sums over, and each operand's stride along it."""
+class KDim(NamedTuple):
+    """An axis that a matmul sums over (a K dimension), with each operand's stride along it."""
 
     extent: int
     left: int
@@ -98,18 +98,18 @@ class Instruction(NamedTuple):
 
 
 class Body:
-    """A list of instructions under construction, in which no instruction stands twice."""
+    """Builds a list of instructions, and eliminates common subexpressions as it goes."""
 
     def __init__(self, instructions: Iterable[Instruction] = ()) -> None:
         self.instructions = list(instructions)
-        self._places = {instruction: place for place, instruction in enumerate(self.instructions)}
+        self._indices = {instruction: index for index, instruction in enumerate(self.instructions)}
 
     def add(self, op: str, dtype: DType, *args: int, attribute: Any = None) -> int:
         instruction = Instruction(op, dtype, args, attribute)
-        place = self._places.setdefault(instruction, len(self.instructions))
-        if place == len(self.instructions):
+        index = self._indices.setdefault(instruction, len(self.instructions))
+        if index == len(self.instructions):
             self.instructions.append(instruction)
-        return place
+        return index
 
     def constant(self, value: Any, dtype: DType) -> int:
         return self.add("constant", dtype, attribute=np.array(value, dtype).tobytes())
@@ -126,14 +126,21 @@ class Body:
         substitute: Callable[[Instruction], int | None] = lambda _: None,
     ) -> list[int]:
         """Append another list, but use `substitute`'s value for any instruction that has one."""
-        places: list[int] = []
+        indices: list[int] = []
         for op, dtype, args, attribute in instructions:
-            moved = Instruction(op, dtype, tuple(places[arg] for arg in args), attribute)
-            place = substitute(moved)
-            places.append(
-                self.add(op, dtype, *moved.args, attribute=attribute) if place is None else place
+            moved = Instruction(op, dtype, tuple(indices[arg] for arg in args), attribute)
+            index = substitute(moved)
+            indices.append(
+                self.add(op, dtype, *moved.args, attribute=attribute) if index is None else index
             )
-        return places
+        return indices
+
+
+class Pass(NamedTuple):
+    """One walk over a kernel's reduced axes, as instruction indices."""
+
+    reductions: list[int]
+    effects: list[int]
 
 
 class Axis(NamedTuple):
@@ -152,11 +159,11 @@ class Kernel:
     reduced: tuple[bool, ...]
     body: tuple[Instruction, ...]
     nodes: tuple[Node, ...] = ()
-    """What the kernel computes, for people to read."""
+    """The nodes that the kernel computes, for `explain`."""
     blocks: Shape = ()
     """How much of each axis one task covers, once a target has scheduled the kernel."""
-    age: int = 0
-    """The place in the graph of the first value that the kernel stores."""
+    program_index: int = 0
+    """The index in the graph of the first value that the kernel materializes."""
     chain: object = None
     """Kernels that share one have the same two outermost axes, and run those loops together."""
 
@@ -176,12 +183,12 @@ class Kernel:
         return prod(n for n, reduced in zip(self.extents, self.reduced, strict=True) if reduced)
 
     @cached_property
-    def product(self) -> Instruction | None:
-        return next(self.instructions({"product"}), None)
+    def matmul(self) -> Instruction | None:
+        return next(self.instructions({"matmul"}), None)
 
     @cached_property
     def call(self) -> Node | None:
-        """What a library computes in this kernel's place."""
+        """The node that a library computes, if this kernel is only a call."""
         return self.nodes[-1] if any(self.instructions({"call"})) else None
 
     @cached_property
@@ -200,13 +207,17 @@ class Kernel:
     def arguments(self) -> list[Buffer]:
         return self._buffers(READS | EFFECTS)
 
+    @property
+    def argument_dtypes(self) -> dict[Any, DType]:
+        return {each.attribute.buffer: each.dtype for each in self.instructions(READS | EFFECTS)}
+
     @cached_property
     def varies(self) -> list[int]:
         """For each instruction, a bit for each axis along which its value changes."""
         reduced = sum(flag << axis for axis, flag in enumerate(self.reduced))
         masks: list[int] = []
         for op, _, args, attribute in self.body:
-            mask = (1 << len(self.extents)) - 1 if op == "product" else 0
+            mask = (1 << len(self.extents)) - 1 if op == "matmul" else 0
             if isinstance(attribute, Access):
                 mask = sum(1 << axis for axis, stride in enumerate(attribute.strides) if stride)
             for arg in args:
@@ -226,18 +237,42 @@ class Kernel:
     def passes(self) -> int:
         """How many times the reduced axes must be walked."""
         return max(
-            self.stages[place] + self.is_inner(place)
-            for place, instruction in enumerate(self.body)
+            self.stages[index] + self.is_inner(index)
+            for index, instruction in enumerate(self.body)
             if instruction.op in EFFECTS
         )
 
+    @cached_property
+    def pass_schedule(self) -> list[Pass]:
+        """What each pass completes. Effects come last, since they may overwrite an input."""
+        reductions = self._indices_of(REDUCTIONS)
+        inner = [index for index in self._indices_of(EFFECTS) if self.is_inner(index)]
+        return [
+            Pass(
+                [index for index in reductions if self.stages[index] == stage],
+                inner if stage == self.passes else [],
+            )
+            for stage in range(1, self.passes + 1)
+        ]
+
+    @cached_property
+    def outer_effects(self) -> list[int]:
+        """The effects that follow all passes, once for each point of the parallel axes."""
+        return [index for index in self._indices_of(EFFECTS) if not self.is_inner(index)]
+
+    @property
+    def call_buffers(self) -> list[Buffer]:
+        """A call's inputs and then its result. Unlike in `arguments`, a buffer may stand twice."""
+        call = self.body[-1]
+        return [each.attribute.buffer for each in (*(self.body[n] for n in call.args), call)]
+
     @property
     def cost(self) -> int:
-        """Roughly the operations at each point, a product aside."""
+        """Estimate the operations at each point, without the matmul."""
         return sum(COSTLY_WEIGHT if op in COSTLY else op != "constant" for op, *_ in self.body)
 
     def bytes_of(self, buffers: Iterable[Buffer]) -> int:
-        """About how much of these buffers the kernel touches."""
+        """Estimate how many bytes of these buffers the kernel touches."""
         touched = dict.fromkeys(buffers, 0)
         for op, _, args, access in self.instructions(READS | EFFECTS):
             if access.buffer in touched:
@@ -246,11 +281,19 @@ class Kernel:
                 touched[access.buffer] += points if is_plain else access.buffer.size
         return sum(min(n, each.size) * each.dtype.itemsize for each, n in touched.items())
 
-    def is_inner(self, place: int) -> bool:
+    def is_inner(self, index: int) -> bool:
         """Whether an instruction belongs inside the loops over the reduced axes."""
-        return self.body[place].op == "accumulate" or any(
-            reduced and self.varies[place] >> axis & 1 for axis, reduced in enumerate(self.reduced)
+        return self.body[index].op == "accumulate" or any(
+            reduced and self.varies[index] >> axis & 1 for axis, reduced in enumerate(self.reduced)
         )
+
+    def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The roots and all they depend on, in order, but not the operands of `known` values."""
+        needed = set(roots)
+        for index in reversed(range(len(self.body))):
+            if index in needed and index not in known:
+                needed.update(self.body[index].args)
+        return sorted(needed)
 
     def instructions(self, ops: Iterable[str]) -> Iterator[Instruction]:
         return (instruction for instruction in self.body if instruction.op in ops)
@@ -268,7 +311,7 @@ class Kernel:
         return self.with_accesses(lambda at: at._replace(buffer=new.get(at.buffer, at.buffer)))
 
     def moved(self, steps: dict[int, int]) -> Kernel:
-        """The kernel with its origin this many steps along some axes."""
+        """Shift the kernel's origin by these steps along some axes."""
 
         def move(at: Access) -> Access:
             distance = sum(at.strides[axis] * count for axis, count in steps.items())
@@ -276,13 +319,13 @@ class Kernel:
 
         return self.with_accesses(move)
 
-    def with_depths(self, depths: tuple[Depth, ...]) -> Kernel:
-        body = (at._replace(attribute=depths) if at.op == "product" else at for at in self.body)
+    def with_k_dims(self, k_dims: tuple[KDim, ...]) -> Kernel:
+        body = (at._replace(attribute=k_dims) if at.op == "matmul" else at for at in self.body)
         return replace(self, body=tuple(body))
 
     def signature(self) -> Kernel:
-        """The kernel with numbers in place of buffers: equal for all kernels of equal code."""
-        return self.with_buffers({buffer: place for place, buffer in enumerate(self.arguments)})
+        """Replace buffers by argument numbers, so that kernels with equal code compare equal."""
+        return self.with_buffers({buffer: index for index, buffer in enumerate(self.arguments)})
 
     def reshaped(self, axes: Sequence[Axis]) -> Kernel:
         moved: dict[Shape, Shape] = {}
@@ -300,7 +343,7 @@ class Kernel:
         return replace(self.with_accesses(follow), extents=extents, reduced=reduced)
 
     def coalesced(self) -> Kernel:
-        """The same kernel over the fewest axes: neighbours that every access walks as one join."""
+        """Merge neighbouring axes that every access walks as one."""
         if self.call:
             return self
         accesses = {at.strides for *_, at in self.body if isinstance(at, Access)}
@@ -315,19 +358,19 @@ class Kernel:
         return self.reshaped(axes or [Axis(1, False, None)])
 
     def pruned(self, wanted: Callable[[Instruction], bool] = lambda _: True) -> Kernel:
-        """Only the wanted effects, and what they need."""
-        live: set[int] = set()
-        for place in reversed(range(len(self.body))):
-            if place in live or (self.body[place].op in EFFECTS and wanted(self.body[place])):
-                live.update((place, *self.body[place].args))
+        """Eliminate dead code, keeping only the wanted effects and what they need."""
+        live = self.needed(n for n in self._indices_of(EFFECTS) if wanted(self.body[n]))
         if len(live) == len(self.body):
             return self
-        places = {old: new for new, old in enumerate(sorted(live))}
+        indices = {old: new for new, old in enumerate(live)}
         body = tuple(
-            self.body[old]._replace(args=tuple(places[arg] for arg in self.body[old].args))
-            for old in places
+            self.body[old]._replace(args=tuple(indices[arg] for arg in self.body[old].args))
+            for old in indices
         )
         return replace(self, body=body)
+
+    def _indices_of(self, ops: frozenset[str]) -> list[int]:
+        return [index for index, each in enumerate(self.body) if each.op in ops]
 
     def _buffers(self, ops: frozenset[str]) -> list[Buffer]:
         return list(dict.fromkeys(each.attribute.buffer for each in self.instructions(ops)))

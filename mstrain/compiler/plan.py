@@ -12,7 +12,7 @@ from mstrain.compiler.graph.simplify import simplify
 from mstrain.compiler.kernel import Access, Buffer, Kernel
 from mstrain.compiler.kernels.fusion import fuse
 from mstrain.compiler.kernels.order import in_running_order
-from mstrain.compiler.lowering.lower import Lowering, dense_home
+from mstrain.compiler.lowering.lower import Lowering, dense_view
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
 from mstrain.core.graph import Graph, Node
@@ -31,20 +31,20 @@ class Target(Protocol):
         """How many bytes to leave after each row of a large temporary value."""
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
-        """How to express a primitive in others, if the device has no kernel for it as it is."""
+        """Return a rule that rewrites the primitive, or None if the device has a kernel for it."""
 
     def library_orders(self, node: Node, given: Sequence[Order]) -> tuple[Order, ...] | None:
-        """If a library computes the node: the layouts of its inputs and then of its result."""
+        """Return the layouts of the inputs and the result, if a library computes the node."""
 
     def chained(self, kernels: list[Kernel], updates: Collection[Buffer]) -> list[Kernel]:
-        """The same work, some of it in chains, none of which writes one of `updates`."""
+        """Group kernels into chains. No chain may write one of `updates`."""
 
     def schedule(self, kernel: Kernel) -> list[Kernel]:
-        """The kernel divided into blocks, followed by any that combine the blocks' results."""
+        """Divide the kernel into blocks. Return it and any kernels that combine their results."""
 
 
 class Placed(NamedTuple):
-    """A tensor that lies outside the arena, without gaps."""
+    """A dense tensor outside the arena: an output or a variable."""
 
     buffer: Buffer
     shape: Shape
@@ -68,33 +68,33 @@ class Plan:
 
 
 def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | None = None) -> Plan:
-    """Inputs are row-major, unless their strides are given, in elements."""
+    """Compile the graph. Inputs are row-major, unless their strides are given in elements."""
     graph = rewrite(simplify(graph), target.decomposition)
-    homes = {node: dense_home(node, row_major(len(node.shape))) for node in graph.inputs}
+    views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}
     for node, strides in zip(graph.inputs, input_strides or (), strict=False):
-        homes[node] = homes[node]._replace(strides=strides)
-    layouts = {node: Layout.of_strides(node.shape, home.strides) for node, home in homes.items()}
+        views[node] = views[node]._replace(strides=strides)
+    layouts = {node: Layout.of_strides(node.shape, view.strides) for node, view in views.items()}
 
     variables = {}
     for variable, node in (graph.writes | graph.reads).items():
         order = target.filter_order if variable.ndim == 4 else row_major(variable.ndim)
-        home = dense_home(node, order)
-        variables[variable] = Placed(home.buffer, node.shape, order)
+        view = dense_view(node, order)
+        variables[variable] = Placed(view.buffer, node.shape, order)
         if variable in graph.reads:
-            homes[node], layouts[node] = home, Layout(order, node.size)
+            views[node], layouts[node] = view, Layout(order, node.size)
     constants = {}
     for node in graph.nodes:
         if node.constant is not None:
-            homes[node] = dense_home(node, row_major(len(node.shape)))
-            constants[homes[node].buffer] = node.constant
+            views[node] = dense_view(node, row_major(len(node.shape)))
+            constants[views[node].buffer] = node.constant
 
     orders = choose_orders(graph.nodes, layouts, target.library_orders)
-    lowering = Lowering(graph, orders, homes, target.row_padding)
+    lowering = Lowering(graph, orders, views, target.row_padding)
 
     def result(node: Node, order: Order) -> Buffer:
-        home: Access = dense_home(node, order)
-        lowering.copy(node, home, order)
-        buffer: Buffer = home.buffer
+        view: Access = dense_view(node, order)
+        lowering.copy(node, view, order)
+        buffer: Buffer = view.buffer
         return buffer
 
     outputs = [
@@ -114,7 +114,7 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
     used = {buffer for kernel in kernels for buffer in kernel.reads}
     return Plan(
         [schedule(kernel)[0] for kernel in kernels],
-        [homes[node].buffer for node in graph.inputs],
+        [views[node].buffer for node in graph.inputs],
         outputs,
         variables,
         {buffer: array for buffer, array in constants.items() if buffer in used},

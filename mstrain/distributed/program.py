@@ -50,7 +50,7 @@ class ShardedProgram:
         return outputs[:-1] if self.share.collectives else outputs
 
     def _connect(self, inputs: Sequence[Array]) -> None:
-        ranks, division = world(), self.share.division
+        ranks, division = world(), self.share.parallel
         if (ranks.size, ranks.rank) != (division.devices, division.rank):
             raise UsageError(
                 f"this graph is for rank {division.rank} of {division.devices}, but the process is"

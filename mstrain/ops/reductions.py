@@ -109,8 +109,7 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
     """Running totals, in log2(size) shifted additions."""
     axis = axis_of(axis, x.ndim)
     totals = x if x.dtype in FLOATS else x.astype(int64)
-    later_axes = [(0, 0)] * (x.ndim - axis - 1)
     for doubling in range(builtins.max(x.shape[axis] - 1, 0).bit_length()):
         shift = 2**doubling
-        totals = totals + primitives.pad.around(totals, (shift, -shift), *later_axes)
+        totals = totals + primitives.pad.along(totals, axis, shift, -shift)
     return totals

@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mstrain.compiler.sharding import Division, RankGraph, partition
+from mstrain.compiler.sharding import ParallelConfig, RankGraph, partition
 from mstrain.core import Parameter, Tensor, executor
 from mstrain.core.graph import Graph, Node
 from mstrain.core.scope import scope, user_line
@@ -55,12 +55,12 @@ def rank_graph_of(
 
     `own_rows` lists the positions of the inputs that the rank gets as local shards.
     """
-    division = parallel.division or Division(devices=1)
+    division = parallel.division or ParallelConfig(devices=1)
     return capture_share(division, own_rows, function, _stand_ins(inputs), {})[1]
 
 
 def capture_share(
-    division: Division,
+    division: ParallelConfig,
     own_rows: Collection[int],
     function: Callable[..., Any],
     args: tuple[Any, ...],

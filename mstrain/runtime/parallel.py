@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from mstrain.compiler.sharding import Division, Sharding
+from mstrain.compiler.sharding import ParallelConfig, Sharding
 from mstrain.compiler.sharding.strategy import ShardedCall, Strategy
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import Array
@@ -59,7 +59,7 @@ class Settings(NamedTuple):
 
 
 _settings = Settings()
-division: Division | None = None
+division: ParallelConfig | None = None
 """The active parallel configuration, or None on a single device."""
 
 
@@ -114,7 +114,7 @@ def _install(settings: Settings) -> None:
     rank = _whole_number("global_rank", rank, range(devices))
     least_bytes = 1024 * _whole_number("parallel_optimizer_threshold", threshold, range(2**31))
     by_strategies = mode == ParallelMode.SEMI_AUTO_PARALLEL
-    chosen = Division(devices, rank, by_strategies, least_bytes if split_state else None)
+    chosen = ParallelConfig(devices, rank, by_strategies, least_bytes if split_state else None)
     _settings, division = settings, None if mode == ParallelMode.STAND_ALONE else chosen
 
 

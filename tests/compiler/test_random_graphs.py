@@ -9,10 +9,10 @@ import pytest
 
 from mstrain.backends.cpu import target
 from mstrain.backends.cpu.executor import CpuExecutor
-from mstrain.backends.cpu.rewrites import winograd
 from mstrain.backends.cpu.runtime import executable
+from mstrain.backends.cpu.schedule import cost_model
 from mstrain.backends.cpu.schedule.batch_tiling import Chainer, Split
-from mstrain.backends.cpu.schedule.kernel_slicing import Cut
+from mstrain.backends.cpu.schedule.kernel_slicing import Slicing
 from mstrain.backends.cpu.schedule.matmul_tiling import _candidates
 from mstrain.core import Parameter
 from mstrain.core import primitives as p
@@ -131,8 +131,8 @@ def chain_all_that_can_be(monkeypatch, dice):
         return Split(tasks, slices // tasks)
 
     monkeypatch.setattr(Chainer, "_split", any_split)
-    monkeypatch.setattr(Cut, "repeated", 0)
-    monkeypatch.setattr(winograd, "OVERHEAD", -np.inf)
+    monkeypatch.setattr(Slicing, "repeated", 0)
+    monkeypatch.setattr(cost_model, "WINOGRAD_OVERHEAD", -np.inf)
 
 
 def cut_into_any_blocks(monkeypatch, dice):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mstrain import Tensor, amp, float16, float32, int32, int64, models, nn, ops
+from mstrain.compiler.graph.division import DIVISIONS
 from mstrain.core import executor
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
@@ -58,7 +59,9 @@ def test_every_primitive_has_a_rule_and_a_case():
 
     every = Primitive.by_name.items()
     ours = {name for name, each in every if type(each).__module__.startswith("mstrain.core")}
-    assert set(RULES) == ours == {primitive.name for primitive, _, _ in primitive_cases.CASES}
+    decomposed = {primitive.name for primitive in DIVISIONS}
+    assert set(RULES) == ours - decomposed | {"c_div", "c_fmod", "c_shift"}
+    assert ours == {primitive.name for primitive, _, _ in primitive_cases.CASES}
 
 
 SPECIAL = np.array([-np.inf, -3, -1, -1e-9, 0, 1e-9, 0.1, 1, 1e30, np.inf, np.nan])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mstrain.backends.cpu import executor as cpu
-from mstrain.backends.cpu.runtime.executable import drawn_up
+from mstrain.backends.cpu.runtime.executable import executable_of_plan
 from mstrain.backends.cpu.runtime.program import CpuProgram
 from mstrain.compiler import make_plan
 from mstrain.compiler.kernel import Body
@@ -194,7 +194,7 @@ def plant_in_kernel(monkeypatch, cell, backward, only_as_run):
             if not only_as_run or planted[-1] == planted[0]:
                 variables = {placed.buffer for placed in plan.variables.values()}
                 plan.kernels[plan.kernels.index(kernel)] = spoilt(kernel, variables)
-        return drawn_up(plan, graph, target)
+        return executable_of_plan(plan, graph, target)
 
     monkeypatch.setattr(cpu, "executable_for", faulty_executable)
     return cells

@@ -13,10 +13,10 @@ import numpy as np
 from mstrain.backends.cpu.codegen.emit import emit_kernel
 from mstrain.backends.cpu.machine import Machine, host
 from mstrain.backends.cpu.runtime import jit
-from mstrain.backends.cpu.runtime.executable import drawn_up, executable_for
+from mstrain.backends.cpu.runtime.executable import executable_for, executable_of_plan
 from mstrain.backends.cpu.runtime.malloc_tuning import keep_freed_memory
 from mstrain.backends.cpu.runtime.program import CpuProgram
-from mstrain.backends.cpu.schedule.buffers import Memory
+from mstrain.backends.cpu.schedule.buffers import MemoryPlan
 from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import Explanation, KernelSummary, make_plan
@@ -40,7 +40,7 @@ PROFILE_SECONDS = 1.0
 
 
 class CpuExecutor:
-    """By default for the host, on all the cores that this process may use."""
+    """Compiles for the host and all the cores that this process may use, unless told otherwise."""
 
     def __init__(self, machine: Machine | None = None, threads: int | None = None) -> None:
         self._machine, self._threads = machine, threads
@@ -81,12 +81,12 @@ class CpuExecutor:
             texts = [None if each.call else _source(each, machine) for each in plan.kernels]
             kernels = [replace(k, source=text) for k, text in zip(kernels, texts, strict=True)]
         if profile_inputs is not None:
-            executable = drawn_up(plan, graph, self.target)
+            executable = executable_of_plan(plan, graph, self.target)
             program = CpuProgram(executable, graph, self.target.threads, timed=True)
             times = program.profile(profile_inputs, PROFILE_SECONDS)
             kernels = [replace(k, milliseconds=ms) for k, ms in zip(kernels, times, strict=True)]
         outside = sum(buffer.bytes for buffer in plan.external)
-        return Explanation(kernels, Memory(plan, self.target).arena_bytes + outside)
+        return Explanation(kernels, MemoryPlan(plan, self.target).arena_bytes + outside)
 
 
 def _source(kernel: Kernel, machine: Machine) -> str:
@@ -101,7 +101,7 @@ def _single(
     layouts: tuple[tuple[Shape, Any, Shape], ...],
     params: tuple[tuple[str, Hashable], ...],
 ) -> CpuProgram:
-    """A program of one primitive that takes its inputs as they lie, copying none."""
+    """Compile one primitive for inputs with exactly these strides, so that none is copied."""
     with tracing() as trace:
         inputs = tuple(trace.input(Spec(shape, dtype)) for shape, dtype, _ in layouts)
         trace.output(primitive.apply(inputs, dict(params)))

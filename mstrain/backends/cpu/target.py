@@ -11,7 +11,7 @@ from mstrain.backends.cpu.rewrites.decomposition import decomposed
 from mstrain.backends.cpu.schedule.batch_tiling import Chainer
 from mstrain.backends.cpu.schedule.blocking import nest_blocks, slice_blocks
 from mstrain.backends.cpu.schedule.kernel_slicing import one_slice, with_running_totals
-from mstrain.backends.cpu.schedule.matmul_tiling import Product, best_blocks
+from mstrain.backends.cpu.schedule.matmul_tiling import MatmulProblem, best_blocks
 from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
@@ -29,7 +29,7 @@ class CpuTarget:
     filter_order: Order = (2, 3, 1, 0)
 
     def row_padding(self, row_bytes: int) -> int:
-        """Rows that lie a large power of two apart all compete for the same few cache sets."""
+        """Pad rows that lie a large power of two apart, since they would share a few cache sets."""
         return 0 if row_bytes % CROWDING_BYTES else CACHE_LINE
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
@@ -44,7 +44,7 @@ class CpuTarget:
     def schedule(self, kernel: Kernel) -> list[Kernel]:
         if kernel.chain:
             piece = one_slice(kernel)[0]
-            blocks = self._blocks(piece, 1) if kernel.product else slice_blocks(piece, self.machine)
+            blocks = self._blocks(piece, 1) if kernel.matmul else slice_blocks(piece, self.machine)
             kernel = replace(kernel, blocks=(1, 1, *blocks))
             return [kernel if part_count(kernel) == 1 else with_running_totals(kernel)]
         kernel = replace(kernel, blocks=self._blocks(kernel, self.threads))
@@ -54,6 +54,6 @@ class CpuTarget:
         return [parts, *self.schedule(total)]
 
     def _blocks(self, kernel: Kernel, threads: int) -> Shape:
-        if kernel.product:
-            return best_blocks(Product.of(kernel.signature(), self.machine), threads)
+        if kernel.matmul:
+            return best_blocks(MatmulProblem.of(kernel.signature(), self.machine), threads)
         return nest_blocks(kernel, self.machine, threads)

@@ -26,7 +26,7 @@ Layouts: TypeAlias = tuple[tuple[Shape, DType, Shape], ...]
 Params: TypeAlias = tuple[tuple[str, Hashable], ...]
 
 RESTRIDING = frozenset({p.reshape, p.transpose, p.broadcast, p.unfold})
-"""A slice is copied instead, since it may start on any address."""
+"""Operations that only change strides. A slice is copied, since it may start unaligned."""
 
 
 class Eager:
@@ -50,7 +50,7 @@ class Eager:
             return self._launch(primitive, inputs, settings)
 
     def row_major(self, array: GpuArray) -> GpuArray:
-        """The array itself if it lies so, and otherwise a flat copy."""
+        """Return the array if it is row-major, and otherwise a flat copy."""
         if array.is_row_major:
             return array
         return self._launch(p.reshape, [array], (("shape", (prod(array.shape),)),))
@@ -79,7 +79,7 @@ class Eager:
         return Executable(plan, self._device, self._target), constants
 
     def _resident(self, array: Array | GpuArray) -> GpuArray:
-        """A tensor never changes, so its values go to the device once."""
+        """Upload an array. Tensors never change, so each is uploaded only once."""
         if isinstance(array, GpuArray):
             return array
         if array.size == 1:  # such tensors are made anew for each operation on a Python number
@@ -95,7 +95,7 @@ class Eager:
 
 @lru_cache(maxsize=4096)
 def _restrided(primitive: Primitive, shape: Shape, strides: Shape, params: Params) -> Shape | None:
-    """The strides of NumPy's view, found on an array that is never read. None if it would copy."""
+    """Return the strides of NumPy's view, or None if NumPy would copy."""
     outline = as_strided(np.empty(1, uint8), shape, strides)
     if primitive is not p.reshape:
         return primitive.reference(outline, **dict(params)).strides

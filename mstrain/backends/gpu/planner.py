@@ -21,7 +21,7 @@ from mstrain.errors import UsageError
 
 
 class GpuPlanner:
-    """Whatever must be computed to set a network up, `host` computes."""
+    """Explains graphs for the GPU, and leaves all computing to the `host` executor."""
 
     def __init__(self, target: GpuTarget, host: Executor) -> None:
         self.target, self._host = target, host
@@ -43,7 +43,7 @@ class GpuPlanner:
 
 
 def explanation_of(plan: Plan, target: GpuTarget, source: bool) -> Explanation:
-    """One entry a launch. The peak omits the libraries' workspace, which the device decides."""
+    """Summarize each launch. The peak omits the libraries' workspace, which the device decides."""
     groups = grouped(plan)
     kernels = [
         replace(_summary(group, plan), source=_source(group, target) if source else None)

@@ -19,10 +19,10 @@ from mstrain.core.shapes import Order, ceil_div
 @dataclass(frozen=True)
 class GpuTarget:
     tf32: bool = False
-    """Whether float32 products may round their factors to 10 bits, to use tensor cores."""
+    """Whether float32 matmuls may round their operands to 10 bits, to use tensor cores."""
     deterministic: bool = True
     threads: int = 1 << 18
-    """So many keep a large device busy: an H100 holds 270,336 at once."""
+    """The number of threads that keeps a large device busy: an H100 holds 270,336 at once."""
     filter_order: Order = cudnn.CHANNELS_LAST
 
     def row_padding(self, row_bytes: int) -> int:
@@ -40,7 +40,7 @@ class GpuTarget:
         return kernels
 
     def schedule(self, kernel: Kernel) -> list[Kernel]:
-        """The blocks say only into how many parts a reduction falls; `Threads` decides the rest."""
+        """Split long reductions into parts. `ThreadMapping` decides the rest."""
         parts, blocks = useful_parts(kernel, self.threads), list(kernel.extents)
         for axis, extent in enumerate(kernel.extents):
             if kernel.reduced[axis]:

@@ -84,7 +84,7 @@ def _with_leading_axes(order: Order, rank: int) -> Order:
 
 
 def _reshaped(order: Order, old: Shape, new: Shape) -> Order:
-    """Each new axis goes where the old axis that holds its slowest-moving part was."""
+    """Return the order after a reshape. A new axis takes the position of its slowest old axis."""
     places = inverse(order)
     starts = [(prod(old[axis + 1 :]), axis) for axis, size in enumerate(old) if size > 1]
     keys: dict[int, tuple[int, int]] = {}

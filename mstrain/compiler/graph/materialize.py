@@ -1,4 +1,4 @@
-"""Decide which values are kept in memory. The others are computed wherever they are read."""
+"""Decide which values are materialized in memory. The others are inlined into their readers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, dense_strides
 
 VIEWS = frozenset({p.reshape, p.transpose, p.broadcast, p.strided_slice, p.unfold})
-ALWAYS_STORED = frozenset(
+ALWAYS_MATERIALIZED = frozenset(
     {p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min, transform}
 )
 
@@ -39,51 +39,63 @@ class Expression(NamedTuple):
     reads: frozenset[Node]
 
 
-def stored_nodes(graph: Graph, chosen: Orders) -> set[Node]:
+def materialized_nodes(graph: Graph, chosen: Orders) -> set[Node]:
     orders, calls = chosen
     readers, repeated = _usage(graph, calls)
-    stored: set[Node] = set()
+
+    def reason_to_materialize(node: Node, expression: Expression) -> str | None:
+        if _needs_memory(node, calls) or node.primitive in ALWAYS_MATERIALIZED:
+            return "it needs a kernel of its own"
+        if expression.depth > LARGEST_INLINED:
+            return "its expression is too deep"
+        if node.primitive in VIEWS and not (node in repeated and _shuffles(node, orders)):
+            return None
+        if _widens(node) and node not in repeated:
+            return None
+        if expression.cost > LARGEST_INLINED:
+            return "its expression is too long"
+        if readers[node] > 1 and not _is_cheap(node, expression):
+            return "several operations read it"
+        if node in repeated and (expression.reads or not _is_cheap(node, expression)):
+            return "its elements are read many times"
+        if node.primitive is p.pad and _pads_innermost(node, orders[node]):
+            return "it pads the vectorised axis"
+        return None
+
+    materialized: set[Node] = set()
     inlined: dict[Node, Expression] = {}
     for node in graph.nodes:
         if node.primitive is not None:
-            inlined[node] = expression = _expression(node, [inlined[x] for x in node.inputs])
-            is_free = node.primitive in VIEWS and not (node in repeated and _shuffles(node, orders))
-            is_free = is_free or (_widens(node) and node not in repeated)
-            if is_free and node not in calls and expression.depth <= LARGEST_INLINED:
+            inlined[node] = _expression(node, [inlined[x] for x in node.inputs])
+            if reason_to_materialize(node, inlined[node]) is None:
                 continue
-            reads = sum(min(x.size, node.size) * x.dtype.itemsize for x in expression.reads)
-            own = node.size * (node.dtype if node.dtype in FLOATS else float32).itemsize
-            cheap = expression.cost <= RECOMPUTED_COST and reads <= RECOMPUTED_READS * own
-            if not (
-                node.primitive in ALWAYS_STORED
-                or _needs_memory(node, calls)
-                or max(expression.cost, expression.depth) > LARGEST_INLINED
-                or (readers[node] > 1 and not cheap)
-                or (node in repeated and (expression.reads or not cheap))
-                or (node.primitive is p.pad and _pads_innermost(node, orders[node]))
-            ):
-                continue
-            stored.add(node)
+            materialized.add(node)
         is_number = node.constant is not None and node.size == 1
         inlined[node] = Expression(0, 0, frozenset() if is_number else frozenset({node}))
-    return stored
+    return materialized
 
 
-def view_of(home: Access, view: Node) -> Access | None:
-    """Where a view lies if its input lies at `home`, unless no strides can describe that."""
-    assert view.primitive is not None
-    source = as_strided(np.empty(0, bool), view.inputs[0].shape, home.strides)  # never read
-    if not view.size or not view.shape:
+def _is_cheap(node: Node, expression: Expression) -> bool:
+    reads = sum(min(x.size, node.size) * x.dtype.itemsize for x in expression.reads)
+    own = node.size * (node.dtype if node.dtype in FLOATS else float32).itemsize
+    return expression.cost <= RECOMPUTED_COST and reads <= RECOMPUTED_READS * own
+
+
+def view_of(view: Access, node: Node) -> Access | None:
+    """Apply a movement operation to its input's buffer view. Return None if it needs a copy."""
+    assert node.primitive is not None
+    source = as_strided(np.empty(0, bool), node.inputs[0].shape, view.strides)  # never read
+    if not node.size or not node.shape:
         return None
     try:
-        if view.primitive is p.reshape:
-            result = source.reshape(view.shape, copy=False)
+        if node.primitive is p.reshape:
+            result = source.reshape(node.shape, copy=False)
         else:
-            result = view.primitive.reference(source, **view.params)
+            result = node.primitive.reference(source, **node.params)
     except ValueError:
         return None
     moved = result.__array_interface__["data"][0] - source.__array_interface__["data"][0]
-    return Access(home.buffer, home.offset + moved, result.strides)
+    return Access(view.buffer, view.offset + moved, result.strides)
 
 
 def fold_terms(node: Node) -> int:
@@ -109,7 +121,7 @@ def _expression(node: Node, inputs: list[Expression]) -> Expression:
 
 
 def _usage(graph: Graph, calls: Collection[Node]) -> tuple[Counter[Node], set[Node]]:
-    """How many operations read each value, and the values whose elements one reads many times."""
+    """Count each value's readers, and find the values whose elements are read many times."""
     readers = Counter([*graph.outputs, *graph.writes.values()])
     repeated: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -128,12 +140,12 @@ def _needs_memory(node: Node, calls: Collection[Node]) -> bool:
 
 
 def _widens(node: Node) -> bool:
-    """Such a cast is repeated by each reader, so that memory holds the narrower value."""
+    """Whether this casts a half to float32. Each reader repeats that, so memory holds halves."""
     return node.primitive is p.cast and node.inputs[0].dtype in HALVES and node.dtype == float32
 
 
 def _pads_innermost(node: Node, order: Order) -> bool:
-    """Inlined, such a pad would test and fetch each lane of a vector on its own."""
+    """Whether this pads the innermost axis. Inlined, it would load each vector lane on its own."""
     axes = [axis for axis in order if node.shape[axis] > 1]
     return bool(axes) and node.inputs[0].shape[axes[-1]] != node.shape[axes[-1]]
 

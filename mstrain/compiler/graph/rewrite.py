@@ -21,7 +21,7 @@ Rules: TypeAlias = Callable[[Primitive], Rule | None]
 
 
 class RewritingTrace(Trace):
-    """Applies rules to each operation, also to those that rules make, and never repeats one."""
+    """Applies rules to each operation, also to those that rules make, and merges equal ones."""
 
     def __init__(self, rules: Rules) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class RewritingTrace(Trace):
 
 
 def rewrite(graph: Graph, rules: Rules) -> Graph:
-    """A graph of the same function, with the rules applied and nothing computed twice."""
+    """Apply the rules, and eliminate common subexpressions and dead code."""
     trace = RewritingTrace(rules)
     with scope.changed(trace=trace, tapes=(), hook=None, precision=None, origin=scope.origin):
         values = {node: trace.input(_spec(node)) for node in graph.inputs}
@@ -79,7 +79,7 @@ def _spec(node: Node) -> Spec:
 
 
 def _with_plain_integers(value: Any) -> Any:
-    """NumPy's would spread to every offset in the plan, and `marshal` stores them as bytes."""
+    """Convert NumPy integers, which would reach the plan's offsets and break `marshal`."""
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(_with_plain_integers, value))
     return int(value) if isinstance(value, np.integer) else value

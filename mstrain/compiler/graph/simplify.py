@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.compiler.graph.division import DIVISIONS
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import External, Primitive
@@ -102,7 +103,15 @@ def _scatter_add(updates: Tensor, indices: Tensor, **params: int) -> Tensor | No
     return p.scatter_add(updates.astype(dtype), indices, **params).astype(updates.dtype)
 
 
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    chosen = a if _is(condition, 1) else b if _is(condition, 0) else None
+    shape = broadcast_shapes(condition.shape, a.shape, b.shape)
+    return None if chosen is None else chosen.broadcast_to(shape)
+
+
 _RULES: dict[Primitive, Any] = {
+    **DIVISIONS,
+    p.where: _where,
     p.identity: lambda x: x,
     p.stop_gradient: lambda x: x,
     p.add: partial(_without, 0, True),
@@ -121,7 +130,7 @@ _RULES: dict[Primitive, Any] = {
 
 
 def _absorb_transposes(graph: Graph) -> None:
-    """A product that is only wanted transposed is computed that way round in the first place."""
+    """Fold a transpose into the matmul that feeds it, if it is the only reader."""
     uses = Counter(operand for node in graph.nodes for operand in node.inputs)
     uses.update([*graph.outputs, *graph.writes.values()])
     for node in graph.nodes:

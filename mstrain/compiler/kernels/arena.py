@@ -9,7 +9,7 @@ from mstrain.compiler.kernel import Buffer
 
 
 class Arena:
-    """`uses` lists the buffers of each step in turn. `offsets` and `bytes` are the result."""
+    """Assigns `offsets` within `bytes` of memory. `uses` lists the buffers of each step."""
 
     def __init__(self, uses: Sequence[Collection[Buffer]], alignment: int) -> None:
         self.offsets: dict[Buffer, int] = {}
@@ -27,13 +27,13 @@ class Arena:
                     self._release(taken[buffer])
 
     def _take(self, size: int) -> range:
-        """The start of the smallest gap that fits, or else the end of the arena."""
+        """Allocate from the smallest gap that fits, or else at the end of the arena."""
         fitting = [gap for gap in self._gaps if len(gap) >= size]
         at_end = [gap for gap in self._gaps[-1:] if gap.stop == self.bytes]
         start = self.bytes
         if gap := min(fitting or at_end, key=len, default=None):
-            place, start = self._gaps.index(gap), gap.start
-            self._gaps[place : place + 1] = filter(None, [gap[size:]])
+            index, start = self._gaps.index(gap), gap.start
+            self._gaps[index : index + 1] = filter(None, [gap[size:]])
         self.bytes = max(self.bytes, start + size)
         return range(start, start + size)
 

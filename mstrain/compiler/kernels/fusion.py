@@ -1,4 +1,4 @@
-"""Join kernels that walk the same space, so that values pass between them in registers."""
+"""Fuse kernels with the same iteration space, so that values pass between them in registers."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ def fuse(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]
     needs = dependencies(kernels)
     depths: list[int] = []
     for earlier in needs:
-        depths.append(1 + max((depths[place] for place in earlier), default=0))
+        depths.append(1 + max((depths[index] for index in earlier), default=0))
     groups: list[Kernel] = []
     group_of: dict[int, int] = {}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for place in sorted(range(len(kernels)), key=depths.__getitem__):
-        kernel = kernels[place]
-        last = max((group_of[earlier] for earlier in needs[place]), default=-1)
+    for index in sorted(range(len(kernels)), key=depths.__getitem__):
+        kernel = kernels[index]
+        last = max((group_of[earlier] for earlier in needs[index]), default=-1)
         large = [buffer for buffer in kernel.reads if 2 * buffer.size > kernel.size]
         siblings = {group for buffer in large for group in readers[buffer][-SIBLINGS_TRIED:]}
         for group in sorted(each for each in {last, *siblings} if each >= max(last, 0)):
@@ -43,7 +43,7 @@ def fuse(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]
         else:
             group = len(groups)
             groups.append(kernel)
-        group_of[place] = group
+        group_of[index] = group
         for buffer in large:
             readers[buffer].append(group)
     return _without_unread(groups, results)
@@ -63,24 +63,24 @@ def dependencies(kernels: Sequence[Kernel]) -> list[set[int]]:
     """For each kernel, the earlier ones that write what it reads or also writes."""
     writers: defaultdict[Buffer, list[int]] = defaultdict(list)
     needs = []
-    for place, kernel in enumerate(kernels):
+    for index, kernel in enumerate(kernels):
         needs.append({writer for buffer in kernel.arguments for writer in writers[buffer][-1:]})
         for buffer in kernel.writes:
-            writers[buffer].append(place)
+            writers[buffer].append(index)
     return needs
 
 
 def join(first: Kernel, second: Kernel) -> Kernel | None:
-    """One kernel that does the work of both, if there is one and it saves reading memory."""
+    """Fuse two kernels, if that is possible and saves reading memory."""
     if (
-        second.product
+        second.matmul
         or first.call
         or second.call
         or first.accumulates
         or second.accumulates
         or len(first.body) + len(second.body) > LARGEST_BODY
         or not set(first.writes).isdisjoint(second.writes)
-        or (first.product and first.size < second.size)
+        or (first.matmul and first.size < second.size)
         or len(list(second.instructions({"store"}))) > len(second.writes)  # better done late
         or not (aligned := _aligned(first, second))
     ):
@@ -103,27 +103,27 @@ def join(first: Kernel, second: Kernel) -> Kernel | None:
         kernel,
         body=tuple(body.instructions),
         nodes=first.nodes + second.nodes,
-        age=min(first.age, second.age),
+        program_index=min(first.program_index, second.program_index),
     ).coalesced()
     if (
         not shared
         or any(read.attribute.buffer in first.writes for read in joined.instructions(READS))
         or (joined.passes > 1 and not _can_repeat(joined))
-        or (first.product and joined.extents[-1] != first.extents[-1])
+        or (first.matmul and joined.extents[-1] != first.extents[-1])
     ):
         return None
     return joined
 
 
 def _can_repeat(kernel: Kernel) -> bool:
-    if kernel.product:
+    if kernel.matmul:
         return False
     in_rows = list(kernel.reduced) == sorted(kernel.reduced)
     return kernel.reduced_size <= (LONGEST_ROW if in_rows else LONGEST_COLUMN)
 
 
 def _aligned(first: Kernel, second: Kernel) -> tuple[Kernel, Kernel] | None:
-    """Both kernels over one space: the same points, or one over the other's kept axes."""
+    """Reshape both kernels to one space. The smaller may span only the other's parallel axes."""
     large, small = (first, second) if first.size >= second.size else (second, first)
     whole = large.size == small.size
     if not whole and (any(small.reduced) or small.size * large.reduced_size != large.size):

@@ -12,7 +12,7 @@ from mstrain.compiler.kernels.fusion import dependencies
 
 
 def in_units(kernels: Iterable[Kernel]) -> list[list[Kernel]]:
-    """What runs as one: each chain, and each kernel that is in none."""
+    """Group kernels into units that run as one: a chain, or a kernel that is in no chain."""
     return [list(unit) for _, unit in groupby(kernels, lambda kernel: kernel.chain or object())]
 
 
@@ -24,55 +24,55 @@ def in_running_order(kernels: Sequence[Kernel], updates: Mapping[Buffer, Buffer]
     cannot, the new value is copied over at the end.
     """
     units = in_units(kernels)
-    unit_of = [place for place, unit in enumerate(units) for _ in unit]
+    unit_of = [index for index, unit in enumerate(units) for _ in unit]
     needs: list[set[int]] = [set() for _ in units]
     readers: defaultdict[Buffer, set[int]] = defaultdict(set)
-    for kernel, place, earlier in zip(kernels, unit_of, dependencies(kernels), strict=True):
-        needs[place] |= {unit_of[each] for each in earlier} - {place}
+    for kernel, index, earlier in zip(kernels, unit_of, dependencies(kernels), strict=True):
+        needs[index] |= {unit_of[each] for each in earlier} - {index}
         for buffer in kernel.reads:
-            readers[buffer].add(place)
+            readers[buffer].add(index)
     in_place = {
-        new: place
-        for kernel, place in zip(kernels, unit_of, strict=True)
+        new: index
+        for kernel, index in zip(kernels, unit_of, strict=True)
         for new in kernel.writes
         if new in updates and _can_overwrite(kernel, updates[new], new)
     }
     ranks = _ranks(units, needs)
     while True:
         waits = [set(earlier) for earlier in needs]
-        for new, place in in_place.items():
-            waits[place] |= readers[updates[new]] - {place}
+        for new, index in in_place.items():
+            waits[index] |= readers[updates[new]] - {index}
         order = _sorted(waits, ranks)
         if len(order) == len(units):
             break
         done = set(order)
-        for new, place in list(in_place.items()):
-            if needs[place] <= done and not readers[updates[new]] - {place} <= done:
+        for new, index in list(in_place.items()):
+            if needs[index] <= done and not readers[updates[new]] - {index} <= done:
                 del in_place[new]
     renamed = {new: updates[new] for new in in_place}
     copies = [Kernel.copy(*pair) for pair in updates.items() if pair[0] not in in_place]
-    ordered = [kernel.with_buffers(renamed) for place in order for kernel in units[place]]
+    ordered = [kernel.with_buffers(renamed) for index in order for kernel in units[index]]
     return ordered + [copy for copy in copies if copy.size]
 
 
 def _ranks(units: Sequence[Sequence[Kernel]], needs: Sequence[set[int]]) -> list[int]:
-    """A unit is due when the program reaches its oldest part, or anything that needs it."""
-    ranks = [min(kernel.age for kernel in unit) for unit in units]
-    for place in reversed(range(len(units))):
-        for earlier in needs[place]:
-            ranks[earlier] = min(ranks[earlier], ranks[place])
+    """Rank each unit by its earliest node, or by that of any unit that needs it."""
+    ranks = [min(kernel.program_index for kernel in unit) for unit in units]
+    for index in reversed(range(len(units))):
+        for earlier in needs[index]:
+            ranks[earlier] = min(ranks[earlier], ranks[index])
     needed = set().union(*needs)
-    return [rank if place in needed else -1 for place, rank in enumerate(ranks)]
+    return [rank if index in needed else -1 for index, rank in enumerate(ranks)]
 
 
 def _sorted(waits: Sequence[set[int]], ranks: Sequence[int]) -> list[int]:
-    """As many units as can run, each time the one of lowest rank among those that are ready."""
+    """Sort topologically, lowest rank first. Units that wait on a cycle are left out."""
     followers = defaultdict(list)
-    for place, earlier in enumerate(waits):
+    for index, earlier in enumerate(waits):
         for each in earlier:
-            followers[each].append(place)
+            followers[each].append(index)
     missing = [len(earlier) for earlier in waits]
-    ready = sorted((ranks[place], place) for place, count in enumerate(missing) if not count)
+    ready = sorted((ranks[index], index) for index, count in enumerate(missing) if not count)
     order = []
     while ready:
         order.append(heapq.heappop(ready)[1])

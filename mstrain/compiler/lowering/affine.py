@@ -1,4 +1,4 @@
-"""Arithmetic on positions along a tensor's axes, kept linear in a kernel's loops where possible."""
+"""Index arithmetic, kept affine in a kernel's loop counters where that is possible."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Term(NamedTuple):
     """A quantity from 0 to `largest`: a loop's counter, or else the value of an instruction."""
 
     is_loop: bool
-    place: int
+    number: int
     largest: int
 
 
@@ -72,14 +72,14 @@ class Space:
         return Position(0, ((Term(False, value, largest), 1),) if largest else ())
 
     def access(self, buffer: Any, position: Position) -> tuple[Access, tuple[int, ...]]:
-        """The position's linear part, and the instruction for the rest if there is a rest."""
+        """Return the position's affine part, and the instruction that computes any remainder."""
         strides = [0] * len(self.extents)
         shift: tuple[int, ...] = ()
         for term, factor in position.terms:
             if term.is_loop:
-                strides[term.place] = factor
+                strides[term.number] = factor
                 continue
-            part = term.place if factor == 1 else self._with("mul", term.place, factor)
+            part = term.number if factor == 1 else self._with("mul", term.number, factor)
             shift = (self.body.add("add", int64, *shift, part) if shift else part,)
         return Access(buffer, position.offset, tuple(strides)), shift
 
@@ -101,7 +101,7 @@ class Space:
         for term, factor in rest.terms:
             inner, extent = divisor // abs(factor), term.largest + 1
             if term.is_loop and divisor % factor == 0 and extent > inner and extent % inner == 0:
-                raise SplitWanted(term.place, inner)
+                raise SplitWanted(term.number, inner)
         value = self.value(rest)
         wraps = self.body.add("quotient", int64, value, attribute=divisor)
         remainder = self.body.add("sub", int64, value, self._with("mul", wraps, divisor))
@@ -111,7 +111,7 @@ class Space:
         )
 
     def clamp(self, position: Position, size: int) -> tuple[Position, list[int]]:
-        """The nearest position below `size`, and the conditions under which that is the same."""
+        """Clamp the position to `size`. Also return the conditions for its being in range."""
         if position.lowest >= 0 and position.highest < size:
             return position, []
         return self.clamp_value(self.value(position), size)
@@ -121,15 +121,15 @@ class Space:
         return self.computed(nearest, size - 1), [self.body.add("equal", bool_, nearest, value)]
 
     def locate(self, position: Position, span: range) -> tuple[Position, list[int]]:
-        """Where in `span` the position stands, and the conditions under which it does."""
+        """Return the position's index in `span`, and the conditions for its being in it."""
         step = abs(span.step)
         distance = (position + -span.start) * (span.step // step)
         if step == 1:
             return self.clamp(distance, len(span))
         margin = -(min(distance.lowest, 0) // step)
         quotient, remainder = self.divide(distance + margin * step, step)
-        place, inside = self.clamp(quotient + -margin, len(span))
-        return place, inside + self.clamp(remainder, 1)[1]
+        index, inside = self.clamp(quotient + -margin, len(span))
+        return index, inside + self.clamp(remainder, 1)[1]
 
     def select(self, conditions: Sequence[int], value: int, otherwise: Any) -> int:
         """`value` where all conditions hold, and the number `otherwise` elsewhere."""

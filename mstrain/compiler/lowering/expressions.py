@@ -1,4 +1,4 @@
-"""Write one element of a value as scalar instructions, through everything that is not stored."""
+"""Emit the scalar instructions for one element of a value, inlining what is not materialized."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ Point: TypeAlias = tuple[Position, ...]
 
 
 class Expressions(Space):
-    """`homes` says where each stored value lies, with one stride for each of its axes."""
+    """`views` has the buffer view of each materialized value, with a stride for each axis."""
 
-    def __init__(self, extents: Sequence[int], homes: Mapping[Node, Access]) -> None:
+    def __init__(self, extents: Sequence[int], views: Mapping[Node, Access]) -> None:
         super().__init__(extents)
-        self.homes = homes
+        self.views = views
         self.nodes: dict[Node, None] = {}
         self._elements: dict[tuple[Node, Point], int] = {}
 
@@ -32,8 +32,8 @@ class Expressions(Space):
         if (node, point) not in self._elements:
             if node.constant is not None and node.size == 1:
                 value = self.body.constant(node.constant, node.dtype)
-            elif node in self.homes:
-                access, shift = self.at(self.homes[node], point)
+            elif node in self.views:
+                access, shift = self.at(self.views[node], point)
                 value = self.body.add("load", node.dtype, *shift, attribute=access)
             else:
                 value = self.compute(node, point)
@@ -47,15 +47,15 @@ class Expressions(Space):
         self.nodes[node] = None
         return value
 
-    def at(self, home: Access, point: Point) -> tuple[Access, tuple[int, ...]]:
-        return self.access(home.buffer, weighted(point, home.strides, home.offset))
+    def at(self, view: Access, point: Point) -> tuple[Access, tuple[int, ...]]:
+        return self.access(view.buffer, weighted(point, view.strides, view.offset))
 
-    def write(self, home: Access, point: Point, value: int, op: str = "store") -> None:
-        access, shift = self.at(home, point)
-        self.body.add(op, home.buffer.dtype, value, *shift, attribute=access)
+    def write(self, view: Access, point: Point, value: int, op: str = "store") -> None:
+        access, shift = self.at(view, point)
+        self.body.add(op, view.buffer.dtype, value, *shift, attribute=access)
 
     def look_up(self, indices: Node, point: Point, size: int) -> tuple[Position, list[int]]:
-        """The position that `indices` holds, made safe, and the conditions for its being valid."""
+        """Load an index and clamp it. Also return the conditions for its being in range."""
         add, constant = self.body.add, self.body.constant
         index = self.body.cast(self.element(indices, point), int64)
         negative = add("less", bool_, index, constant(0, int64))
@@ -112,12 +112,14 @@ class Expressions(Space):
         for term in range(fold_terms(node)):
             if dilation == 1:
                 last, phase = self.divide(point[axis], stride)
-                place, exists = self.clamp(last + -term, count)
+                number, exists = self.clamp(last + -term, count)
                 tap, covers = self.clamp(phase + term * stride, window)
             else:
                 start, tap, covers = term * dilation, Position(term), []
-                place, exists = self.locate(point[axis], range(start, size + start, stride)[:count])
-            value = self._operand(node, (*point[:axis], place, *point[axis + 1 :], tap))
+                number, exists = self.locate(
+                    point[axis], range(start, size + start, stride)[:count]
+                )
+            value = self._operand(node, (*point[:axis], number, *point[axis + 1 :], tap))
             value = self.body.cast(self.select(exists + covers, value, 0), wide)
             total = value if total is None else self.body.add("add", wide, total, value)
         assert total is not None

@@ -1,4 +1,4 @@
-"""Give each stored value a place in memory and the kernels that fill it."""
+"""Lower a graph: give each materialized value a buffer view and the kernels that fill it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from math import prod
 from typing import Any
 
 from mstrain.compiler.graph.layout import Orders
-from mstrain.compiler.graph.materialize import VIEWS, stored_nodes, view_of
-from mstrain.compiler.kernel import Access, Axis, Body, Buffer, Depth, Kernel
+from mstrain.compiler.graph.materialize import VIEWS, materialized_nodes, view_of
+from mstrain.compiler.kernel import Access, Axis, Body, Buffer, KDim, Kernel
 from mstrain.compiler.lowering.affine import Position, SplitWanted
 from mstrain.compiler.lowering.expressions import Expressions, Point
 from mstrain.compiler.lowering.unroll import unrolled
@@ -20,19 +20,19 @@ from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, Shape, dense_strides, row_major, with_size
 
 PADDED_ROWS = 64
-"""Fewer rows cannot crowd a cache."""
+"""Fewer rows than this cause no cache conflicts, and are not padded."""
 SHORT_SUM = 32
 """This many terms, added one after another, stay within a few units in the last place."""
 ROW_TOTALS = 32
 """A sum along the innermost axis is spread over about this many vector lanes or GPU threads."""
 
 
-def dense_home(node: Node, order: Order) -> Access:
+def dense_view(node: Node, order: Order) -> Access:
     return Access(Buffer(node.size, node.dtype), 0, dense_strides(node.shape, order))
 
 
 class Lowering:
-    """Makes a kernel for each stored value on its own. Fusion joins them afterwards."""
+    """Makes one kernel for each materialized value. Fusion joins them afterwards."""
 
     def __init__(
         self,
@@ -45,90 +45,94 @@ class Lowering:
         self.orders, self._calls = orders
         self._in_calls = {each for call in self._calls for each in (call, *call.inputs)}
         self._dense: dict[tuple[Node, Order], Access] = {}
-        self.homes = dict(leaves)
+        self.views = dict(leaves)
         self.kernels: list[Kernel] = []
-        self._age = 0
-        stored = stored_nodes(graph, orders)
-        # A value that is also wanted padded is stored once, inside its padding.
+        self._program_index = 0
+        materialized = materialized_nodes(graph, orders)
+        # A value that is also wanted padded is materialized once, inside its padding.
         self._hosts = {
             node.inputs[0]: node
             for node in graph.nodes
-            if node in stored and node.primitive is p.pad and node.inputs[0] not in self._calls
+            if node in materialized
+            and node.primitive is p.pad
+            and node.inputs[0] not in self._calls
         }
-        for self._age, node in enumerate(graph.nodes):
-            if node in stored and node not in self.homes:
-                self._store(node)
-            elif node.primitive in VIEWS and (home := self._viewed(node)):
-                self.homes[node] = home
+        for self._program_index, node in enumerate(graph.nodes):
+            if node in materialized and node not in self.views:
+                self._materialize(node)
+            elif node.primitive in VIEWS and (view := self._viewed(node)):
+                self.views[node] = view
 
-    def copy(self, node: Node, home: Access, order: Order) -> None:
-        """Also write the value of `node` to `home`."""
+    def copy(self, node: Node, view: Access, order: Order) -> None:
+        """Also write the value of `node` to `view`."""
         if node.size:
-            self._add(node.shape, order, lambda e, at: e.write(home, at, e.element(node, at)))
+            self._add(node.shape, order, lambda e, at: e.write(view, at, e.element(node, at)))
 
-    def _viewed(self, view: Node) -> Access | None:
-        (source,) = view.inputs
+    def _viewed(self, node: Node) -> Access | None:
+        (source,) = node.inputs
         is_number = source.constant is not None and source.size == 1
-        return None if is_number or source not in self.homes else view_of(self.homes[source], view)
+        return None if is_number or source not in self.views else view_of(self.views[source], node)
 
-    def _store(self, node: Node) -> None:
+    def _materialize(self, node: Node) -> None:
         order, host = self.orders[node], self._hosts.get(node)
-        if host is None or host in self.homes:
-            home = self._new_home(node, order)
+        if host is None or host in self.views:
+            view = self._new_view(node, order)
         else:
-            self.homes[host] = self._new_home(host, order)
-            home = self._surround(host, self.homes[host])
+            self.views[host] = self._new_view(host, order)
+            view = self._surround(host, self.views[host])
         if node in self._calls:
-            self._call(node, home)
+            self._call(node, view)
         elif isinstance(node.primitive, p.Contract):
-            self._product(node, home)
+            self._matmul(node, view)
         elif node.primitive is transform:
-            self._transform(node, home, **node.params)
+            self._transform(node, view, **node.params)
         elif node.primitive is p.scatter_add:
-            self._scatter_add(node, home, **node.params)
+            self._scatter_add(node, view, **node.params)
         elif isinstance(node.primitive, p.Reduction):
-            self._reduce(node, home, node.params["axes"])
+            self._reduce(node, view, node.params["axes"])
         elif node.primitive is p.pad:
-            self.copy(node.inputs[0], self._surround(node, home), order)
+            self.copy(node.inputs[0], self._surround(node, view), order)
         elif node.primitive is p.concat:
-            self._concat(node, home, **node.params)
+            self._concat(node, view, **node.params)
         else:
-            self._add(node.shape, order, lambda e, at: e.write(home, at, e.compute(node, at)))
-        self.homes[node] = home
+            self._add(node.shape, order, lambda e, at: e.write(view, at, e.compute(node, at)))
+        self.views[node] = view
 
-    def _new_home(self, node: Node, order: Order) -> Access:
+    def _new_view(self, node: Node, order: Order) -> Access:
         inner = next((axis for axis in reversed(order) if node.shape[axis] > 1), None)
         if inner is None or node in self._in_calls or node.size < PADDED_ROWS * node.shape[inner]:
-            return dense_home(node, order)
+            return dense_view(node, order)
         size = node.dtype.itemsize
         length = node.shape[inner] + self._row_padding(node.shape[inner] * size) // size
         shape = with_size(node.shape, inner, length)
         return Access(Buffer(prod(shape), node.dtype), 0, dense_strides(shape, order))
 
-    def _call(self, node: Node, home: Access) -> None:
+    def _call(self, node: Node, view: Access) -> None:
         body = Body()
         inputs = map(self._without_gaps, node.inputs, self._calls[node])
         operands = [body.add("operand", at.buffer.dtype, attribute=at) for at in inputs]
-        body.add("call", node.dtype, *operands, attribute=home)
+        body.add("call", node.dtype, *operands, attribute=view)
         self.kernels.append(
-            Kernel((1,), (False,), tuple(body.instructions), (node,), age=self._age)
+            Kernel(
+                (1,), (False,), tuple(body.instructions), (node,), program_index=self._program_index
+            )
         )
 
     def _without_gaps(self, node: Node, order: Order) -> Access:
-        """Memory that holds the value densely in `order`: where it is already, or else a copy."""
+        """Return a dense view of the value in `order`, copying it only if there is none."""
         if (node, order) not in self._dense:
-            home = dense_home(node, order)
-            self.copy(node, home, order)
+            view = dense_view(node, order)
+            self.copy(node, view, order)
             match self.kernels[-1].body if node.size else ():
                 case [("load", _, (), Access(buffer, 0, strides)), ("store", _, (0,), written)] if (
                     strides == written.strides and buffer.size == node.size
                 ):
-                    home = home._replace(buffer=buffer)
+                    view = view._replace(buffer=buffer)
                     self.kernels.pop()
-            self._dense[node, order] = home
+            self._dense[node, order] = view
         return self._dense[node, order]
 
-    def _surround(self, pad: Node, home: Access) -> Access:
+    def _surround(self, pad: Node, view: Access) -> Access:
         """Write a pad's fill, and return the region that is left for its input."""
         ranges, order = pad.params["ranges"], self.orders[pad]
         margins = [[range(size) for size in pad.shape]]
@@ -139,23 +143,23 @@ class Lowering:
                     margins.append([*rest[:axis], side, *rest[axis + 1 :]])
                 rest[axis] = ranges[axis]
         for margin in filter(all, margins):
-            self._fill(pad, _region(home, margin), tuple(map(len, margin)), pad.params["fill"])
-        return _region(home, ranges)
+            self._fill(pad, _region(view, margin), tuple(map(len, margin)), pad.params["fill"])
+        return _region(view, ranges)
 
-    def _fill(self, node: Node, home: Access, shape: Shape, number: float) -> None:
+    def _fill(self, node: Node, view: Access, shape: Shape, number: float) -> None:
         def fill(e: Expressions, point: Point) -> None:
-            e.write(home, point, e.body.constant(number, node.dtype))
+            e.write(view, point, e.body.constant(number, node.dtype))
 
         self._add(shape, self.orders[node], fill, node)
 
-    def _concat(self, node: Node, home: Access, *, axis: int) -> None:
+    def _concat(self, node: Node, view: Access, *, axis: int) -> None:
         start = 0
         for piece in node.inputs:
-            region = home._replace(offset=home.offset + start * home.strides[axis])
+            region = view._replace(offset=view.offset + start * view.strides[axis])
             self.copy(piece, region, self.orders[node])
             start += piece.shape[axis]
 
-    def _reduce(self, node: Node, home: Access, axes: Shape) -> None:
+    def _reduce(self, node: Node, view: Access, axes: Shape) -> None:
         (source,) = node.inputs
         assert source.size > node.size, "fusion cannot tell a reduction that has no axes"
 
@@ -163,7 +167,7 @@ class Lowering:
             term = e.body.cast(e.element(source, point), dtype)
             total = e.body.cast(e.body.add(str(node.primitive), dtype, term), node.dtype)
             kept = (Position() if axis in axes else at for axis, at in enumerate(point))
-            e.write(home, tuple(kept), total)
+            e.write(view, tuple(kept), total)
 
         def accumulated_in(dtype: DType) -> Kernel:
             build = partial(reduce, dtype)
@@ -174,7 +178,7 @@ class Lowering:
             kernel = accumulated_in(float64)
         self.kernels.append(unrolled(kernel))
 
-    def _transform(self, node: Node, home: Access, axes: Shape, matrices: Sequence[Matrix]) -> None:
+    def _transform(self, node: Node, view: Access, axes: Shape, matrices: Sequence[Matrix]) -> None:
         """Each point of the kernel reads and writes all that lies along the two axes."""
         (source,), (down, across) = node.inputs, axes
 
@@ -189,24 +193,24 @@ class Lowering:
                 columns.append(multiplied(e.body, matrices[0], values))
             for row, halfway in enumerate(zip(*columns, strict=True)):
                 for column, value in enumerate(multiplied(e.body, matrices[1], halfway)):
-                    e.write(home, at(row, column), value)
+                    e.write(view, at(row, column), value)
 
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(node.shape))
         self._add(shape, self.orders[node], both_ways, node)
 
-    def _scatter_add(self, node: Node, home: Access, *, axis: int, size: int) -> None:
+    def _scatter_add(self, node: Node, view: Access, *, axis: int, size: int) -> None:
         updates, indices = node.inputs
         after = axis + len(indices.shape)
 
         def scatter(e: Expressions, point: Point) -> None:
             position, valid = e.look_up(indices, point[axis:after], size)
             update = e.select(valid, e.element(updates, point), 0)
-            e.write(home, (*point[:axis], position, *point[after:]), update, "accumulate")
+            e.write(view, (*point[:axis], position, *point[after:]), update, "accumulate")
 
-        self._fill(node, home, node.shape, 0)
+        self._fill(node, view, node.shape, 0)
         self._add(updates.shape, row_major(len(updates.shape)), scatter, node, range(axis, after))
 
-    def _product(self, node: Node, home: Access) -> None:
+    def _matmul(self, node: Node, view: Access) -> None:
         equation = p.Equation.parse(node.params["equation"])
         sizes = equation.sizes(*(operand.shape for operand in node.inputs))
         labels = equation.result + equation.summed
@@ -216,27 +220,27 @@ class Lowering:
         def multiply(e: Expressions, point: Point) -> None:
             factors.clear()
             for operand, own in zip(node.inputs, equation, strict=False):
-                place = e.element(operand, tuple(point[labels.index(label)] for label in own))
-                op, dtype, shift, access = e.body.instructions[place]
+                index = e.element(operand, tuple(point[labels.index(label)] for label in own))
+                op, dtype, shift, access = e.body.instructions[index]
                 in_memory = op == "load" and not shift
                 factors.append(
                     e.body.add("operand", dtype, attribute=access) if in_memory else None
                 )
             operands = [factor for factor in factors if factor is not None]
-            e.write(home, point[:rank], e.body.add("product", node.dtype, *operands))
+            e.write(view, point[:rank], e.body.add("matmul", node.dtype, *operands))
 
         while True:
             kernel = self._kernel(
                 shape, row_major(len(shape)), multiply, node, range(rank, len(shape))
             )
             if None not in factors:
-                self.kernels.append(_with_depths(kernel))
+                self.kernels.append(_with_k_dims(kernel))
                 return
-            # A factor must be evenly strided memory: store what is behind its views, or else it.
+            # An operand needs a buffer view. Materialize the source of its views, or itself.
             operand = base = node.inputs[factors.index(None)]
-            while base not in self.homes and base.primitive in VIEWS:
+            while base not in self.views and base.primitive in VIEWS:
                 base = base.inputs[0]
-            self._store(operand if base in self.homes else base)
+            self._materialize(operand if base in self.views else base)
 
     def _add(self, *arguments: Any) -> None:
         self.kernels.append(self._kernel(*arguments))
@@ -252,7 +256,7 @@ class Lowering:
         """Run `build` at the general point of `shape`, splitting loops until it asks no more."""
         loops = [(axis, shape[axis]) for axis in order]
         while True:
-            expressions = Expressions([extent for _, extent in loops], self.homes)
+            expressions = Expressions([extent for _, extent in loops], self.views)
             point = [Position()] * len(shape)
             for loop, (axis, extent) in enumerate(loops):
                 point[axis] = point[axis] * extent + expressions.counter(loop)
@@ -269,7 +273,7 @@ class Lowering:
                 tuple(axis in reduced for axis, _ in loops),
                 tuple(expressions.body.instructions),
                 (*expressions.nodes, node) if node else tuple(expressions.nodes),
-                age=self._age,
+                program_index=self._program_index,
             )
             .pruned()
             .coalesced()
@@ -281,17 +285,17 @@ def _would_drift(kernel: Kernel) -> bool:
     return kernel.reduced_size > SHORT_SUM * totals
 
 
-def _region(home: Access, ranges: Sequence[range]) -> Access:
-    spans = list(zip(ranges, home.strides, strict=True))
-    offset = home.offset + sum(span.start * stride for span, stride in spans)
-    return Access(home.buffer, offset, tuple(span.step * stride for span, stride in spans))
+def _region(view: Access, ranges: Sequence[range]) -> Access:
+    spans = list(zip(ranges, view.strides, strict=True))
+    offset = view.offset + sum(span.start * stride for span, stride in spans)
+    return Access(view.buffer, offset, tuple(span.step * stride for span, stride in spans))
 
 
-def _with_depths(kernel: Kernel) -> Kernel:
-    """Move the summed axes out of the iteration space and into the product."""
-    assert kernel.product is not None
-    left, right = (kernel.body[operand].attribute.strides for operand in kernel.product.args)
+def _with_k_dims(kernel: Kernel) -> Kernel:
+    """Move the summed axes out of the iteration space and into the matmul."""
+    assert kernel.matmul is not None
+    left, right = (kernel.body[operand].attribute.strides for operand in kernel.matmul.args)
     axes = list(enumerate(zip(kernel.extents, kernel.reduced, strict=True)))
-    depths = tuple(Depth(n, left[axis], right[axis]) for axis, (n, summed) in axes if summed)
+    k_dims = tuple(KDim(n, left[axis], right[axis]) for axis, (n, summed) in axes if summed)
     kept = [Axis(n, False, axis) for axis, (n, summed) in axes if not summed]
-    return kernel.with_depths(depths).reshaped(kept).coalesced()
+    return kernel.with_k_dims(k_dims).reshaped(kept).coalesced()

@@ -1,4 +1,4 @@
-"""Write out the short loops of a reduction, such as those over a window's taps."""
+"""Unroll the short loops of a reduction, such as those over a window's taps."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ FEWEST_POINTS = 4096
 
 
 def unrolled(kernel: Kernel) -> Kernel:
-    """`kernel` ends in one reduction and its store."""
+    """Unroll where that pays. The kernel must end in one reduction and its store."""
     if kernel.reduced[-1] or kernel.size < FEWEST_POINTS:
         return kernel
     most = MOST_INSTRUCTIONS // (len(kernel.body) - 2)
@@ -39,7 +39,7 @@ def unrolled(kernel: Kernel) -> Kernel:
 
 
 def _as_expression(kernel: Kernel) -> Kernel:
-    """Without loops of its own, a reduction fuses like any elementwise operation."""
+    """Unroll the whole reduction, so that it fuses like an elementwise operation."""
     body = Body()
     copies = list(_copies(kernel, [axis for axis, flag in enumerate(kernel.reduced) if flag]))
     *_, (op, dtype, (term,), _), store = copies[0].body
@@ -51,7 +51,7 @@ def _as_expression(kernel: Kernel) -> Kernel:
 
 
 def _copies(kernel: Kernel, axes: Sequence[int]) -> Iterator[Kernel]:
-    """The kernel without these axes, at each position along them."""
+    """Yield a copy of the kernel for each position along these axes, which are removed."""
     every = enumerate(zip(kernel.extents, kernel.reduced, strict=True))
     others = [Axis(extent, reduced, axis) for axis, (extent, reduced) in every if axis not in axes]
     for position in product(*(range(kernel.extents[axis]) for axis in axes)):

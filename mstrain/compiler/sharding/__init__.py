@@ -3,13 +3,13 @@
 from mstrain.compiler.sharding.collectives import Channel, Communicator
 from mstrain.compiler.sharding.explain import CollectiveSummary, TensorSummary
 from mstrain.compiler.sharding.partition import RankGraph, partition
-from mstrain.compiler.sharding.placement import Division, Sharding
+from mstrain.compiler.sharding.placement import ParallelConfig, Sharding
 
 __all__ = [
     "Channel",
     "CollectiveSummary",
     "Communicator",
-    "Division",
+    "ParallelConfig",
     "RankGraph",
     "Sharding",
     "TensorSummary",

@@ -1,4 +1,4 @@
-"""Operations that change no value but tell propagation what layout is wanted. It removes them."""
+"""Annotations that ask for a sharding and change no value. Propagation removes them."""
 
 from __future__ import annotations
 

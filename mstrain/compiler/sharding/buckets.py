@@ -25,7 +25,7 @@ class Exchange(NamedTuple):
     node: Node
     group: tuple[MeshAxis, ...]
     after: frozenset[int]
-    """The places of the exchanges that must come first."""
+    """The indices of the exchanges that must come first."""
     stage: int
     """How many backward passes lie before it. Joining across one would keep the activations of
     several micro-batches alive at once."""
@@ -66,23 +66,23 @@ def join_exchanges(graph: Graph, exchanges: Sequence[Exchange]) -> list[Bucket]:
 
 
 def _schedule(exchanges: Sequence[Exchange]) -> Iterator[list[Node]]:
-    """The exchange with the longest chain behind it goes next, with all like it that are ready."""
+    """Order the exchanges by critical path, and bucket each with all ready ones like it."""
     chains = [0] * len(exchanges)
-    for place in reversed(range(len(exchanges))):
-        for earlier in exchanges[place].after:
-            chains[earlier] = max(chains[earlier], chains[place] + 1)
+    for index in reversed(range(len(exchanges))):
+        for earlier in exchanges[index].after:
+            chains[earlier] = max(chains[earlier], chains[index] + 1)
     waiting = dict(enumerate(exchanges))
     while waiting:
         stage = next(iter(waiting.values())).stage
         ready = [
-            place
-            for place, each in waiting.items()
+            index
+            for index, each in waiting.items()
             if each.stage == stage and waiting.keys().isdisjoint(each.after)
         ]
         kind = waiting[max(ready, key=chains.__getitem__)].kind
         members: list[Node] = []
         size = 0
-        for node in [waiting.pop(place).node for place in ready if waiting[place].kind == kind]:
+        for node in [waiting.pop(index).node for index in ready if waiting[index].kind == kind]:
             if members and size + message_bytes(node) > BUCKET_BYTES:
                 yield members
                 members, size = [], 0
@@ -92,7 +92,7 @@ def _schedule(exchanges: Sequence[Exchange]) -> Iterator[list[Node]]:
 
 
 def _joined(members: Sequence[Node], previous: Sequence[Node]) -> Node:
-    """One collective on the members' inputs side by side. The members become slices of it."""
+    """Replace the members by slices of one collective on their concatenated inputs."""
     first, inputs = members[0], tuple(member.inputs[0] for member in members)
     dtype, origin, columns = first.dtype, first.origin, sum(x.shape[1] for x in inputs)
     sent = Node((inputs[0].shape[0], columns), dtype, p.concat, inputs, {"axis": 1}, origin)
@@ -108,10 +108,10 @@ def _joined(members: Sequence[Node], previous: Sequence[Node]) -> Node:
 
 
 def _in_order(ages: dict[Node, int]) -> list[Node]:
-    """The nodes after their inputs, and otherwise by age."""
+    """Sort the nodes topologically, and otherwise in program order."""
     sorter = TopologicalSorter({node: node.inputs for node in ages})
     sorter.prepare()
-    places = {node: place for place, node in enumerate(ages)}
+    places = {node: index for index, node in enumerate(ages)}
     ready: list[tuple[int, int, Node]] = []
     order = []
     while sorter.is_active():

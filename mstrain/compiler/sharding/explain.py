@@ -1,4 +1,4 @@
-"""A rank's layouts and collectives as people read them."""
+"""Summaries of a rank's shardings and collectives, for `explain`."""
 
 from __future__ import annotations
 

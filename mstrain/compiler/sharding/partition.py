@@ -13,7 +13,7 @@ from mstrain.compiler.sharding.annotations import operands, reshard
 from mstrain.compiler.sharding.buckets import join_exchanges
 from mstrain.compiler.sharding.collectives import Channel
 from mstrain.compiler.sharding.explain import CollectiveSummary, TensorSummary
-from mstrain.compiler.sharding.placement import Cut, Division, Sharding
+from mstrain.compiler.sharding.placement import Cut, ParallelConfig, Sharding
 from mstrain.compiler.sharding.propagation import Placement, Propagation, summed_as
 from mstrain.compiler.sharding.resharding import Held, Resharder
 from mstrain.compiler.sharding.variables import VariablePart, part_of, propagate
@@ -31,11 +31,11 @@ class RankGraph:
 
     graph: Graph
     """Any back end compiles it. It has one more output than the whole graph if it communicates."""
-    division: Division
+    parallel: ParallelConfig
     own_rows: frozenset[int]
-    """The inputs of which the caller hands over only the rank's rows."""
+    """The inputs for which the caller passes only this rank's shard of the batch."""
     input_keys: list[tuple[slice, ...]]
-    """What to take of each array that the caller hands over."""
+    """The slice to take of each array that the caller passes."""
     parts: dict[Parameter, VariablePart]
     """The variables that are stored split, and what stands for each in `graph`."""
     channels: list[Channel]
@@ -45,7 +45,7 @@ class RankGraph:
 
 def partition(
     graph: Graph,
-    division: Division,
+    parallel: ParallelConfig,
     own_rows: Collection[int] = (),
     filter_order: Order | None = None,
 ) -> RankGraph:
@@ -56,31 +56,31 @@ def partition(
     graph = simplify(graph)
     _give_variables_leaves(graph)
     rows = [graph.inputs[position] for position in own_rows]
-    offered = {x: Sharding.by_rows(x.shape, division.devices) for x in _batch(graph) + rows}
-    propagation = propagate(graph, offered, division)
+    offered = {x: Sharding.by_rows(x.shape, parallel.devices) for x in _batch(graph) + rows}
+    propagation = propagate(graph, offered, parallel)
     orders = {x.shape: filter_order for x in graph.reads if x.ndim == 4 and filter_order}
     with tracing() as trace, scope.changed(precision=None, origin=Origin()):
-        writer = _Writer(trace, propagation, division, orders)
+        writer = _Writer(trace, propagation, parallel, orders)
         keys = [writer.add_input(node, node in rows) for node in graph.inputs]
         writer.add_computation(graph)
     buckets = join_exchanges(trace.graph, writer.resharder.exchanges)
     return RankGraph(
         trace.graph,
-        division,
+        parallel,
         frozenset(own_rows),
         keys,
         writer.parts,
         list(dict.fromkeys(bucket.collective.params["channel"] for bucket in buckets)),
         list(map(CollectiveSummary.of, buckets)),
         [
-            TensorSummary.of(role, name, node, writer.layouts[node], division.rank)
+            TensorSummary.of(role, name, node, writer.layouts[node], parallel.rank)
             for role, name, node in _named_tensors(graph)
         ],
     )
 
 
 def _give_variables_leaves(graph: Graph) -> None:
-    """A leaf, which carries the layout, for exactly the variables that are read or written."""
+    """Give each variable that is read or written a leaf, which carries its sharding."""
     live = set(graph.nodes)
     graph.reads = {variable: node for variable, node in graph.reads.items() if node in live}
     unread = {x: Node(x.shape, x.dtype) for x in graph.writes if x not in graph.reads}
@@ -89,7 +89,7 @@ def _give_variables_leaves(graph: Graph) -> None:
 
 
 def _batch(graph: Graph) -> list[Node]:
-    """Unless strategies say otherwise: the inputs with as many rows as the first that has some."""
+    """Return the inputs that count as the batch: those as long as the first with any rows."""
     if any(node.primitive is reshard for node in graph.nodes):
         return []
     candidates = [node for node in graph.inputs if node.shape[:1] > (1,)]
@@ -118,16 +118,16 @@ class _Writer:
         self,
         trace: Trace,
         propagation: Propagation,
-        division: Division,
+        parallel: ParallelConfig,
         orders: Mapping[Shape, Order],
     ) -> None:
-        self._trace, self._propagation, self._division = trace, propagation, division
-        self._rank = division.rank
+        self._trace, self._propagation, self._parallel = trace, propagation, parallel
+        self._rank = parallel.rank
         self._versions: dict[Node, dict[Sharding, Held]] = {}
-        self.resharder = Resharder(division.rank, orders)
+        self.resharder = Resharder(parallel.rank, orders)
         self.parts: dict[Parameter, VariablePart] = {}
         self.layouts: dict[Node, Sharding] = {}
-        """The layout in which each value is first there."""
+        """The sharding in which each value is produced."""
 
     def add_input(self, node: Node, own_rows: bool) -> tuple[slice, ...]:
         layout = self._propagation.offered[node] if own_rows else self._propagation.needed(node)
@@ -157,7 +157,7 @@ class _Writer:
 
     def _stored(self, variable: Parameter, layout: Sharding) -> Parameter:
         if layout.cut_by:
-            self.parts[variable] = part_of(variable, layout, self._division)
+            self.parts[variable] = part_of(variable, layout, self._parallel)
         return self.parts.get(variable, variable)
 
     def _keep(self, node: Node, held: Held) -> None:
@@ -214,5 +214,5 @@ class _Writer:
 
 
 def _widened(x: Tensor, node: Node) -> Tensor:
-    """An operand of a partial sum in the dtype of that sum. Indices keep their values anyway."""
+    """Cast an operand to the dtype of the partial sum. Indices keep their values."""
     return x.astype(summed_as(node.dtype)) if x.dtype == node.dtype else x

@@ -53,7 +53,7 @@ class Cut(NamedTuple):
 
     @staticmethod
     def of(axes: Sequence[MeshAxis], units: int) -> Cut:
-        """The one spelling of a cut: an even one has as many units as parts."""
+        """Return the canonical form, in which an even cut has as many units as parts."""
         parts = rank_count(axes)
         return Cut(tuple(axes), units if units % parts else parts)
 
@@ -122,8 +122,8 @@ class Sharding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Division:
-    """How a graph is to be divided, and for which rank."""
+class ParallelConfig:
+    """The parallel configuration: how a graph is sharded, and for which rank."""
 
     devices: int
     rank: int = 0

@@ -57,7 +57,7 @@ class Placement:
 
 
 def _towards(cut: Cut, wanted: Cut, taken: frozenset[MeshAxis], units: int) -> Cut:
-    """The cut continued by as many of the wanted mesh axes as are free and fit the units."""
+    """Extend the cut by as many of the wanted mesh axes as are free and fit the units."""
     depth = len(cut.axes)
     if wanted.coarser(depth) == cut:
         for finer in map(wanted.coarser, range(len(wanted.axes), depth, -1)):
@@ -77,7 +77,7 @@ class Propagation:
     def __init__(self, graph: Graph, offered: Mapping[Node, Sharding]) -> None:
         self.placements: dict[Node, Placement] = {}
         self.offered = dict(offered)
-        """The layout in which each value's readers find it."""
+        """The sharding in which each value is offered to its readers."""
         self.wanted: defaultdict[Node, list[Sharding]] = defaultdict(list)
         """The layouts in which each value is read, by its last reader first."""
         self._readers = Counter([*graph.outputs, *graph.writes.values()])
@@ -146,7 +146,7 @@ class Propagation:
         return frozenset()
 
     def _with_rows_cut_again(self, node: Node, placement: Placement) -> Sharding:
-        """After a step that needs all rows, such as a slice, the ranks share them once more."""
+        """Shard the batch again after an operation that needs all rows, such as a slice."""
         result = placement.result
         if node.primitive in (reshard, reshard_like) or node.shape[:1] <= (1,) or result.partial:
             return result

@@ -27,12 +27,12 @@ class Held(NamedTuple):
     part: Tensor
     layout: Sharding
     shape: Shape
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     after: frozenset[int] = frozenset()
     """The last exchanges on which the tensor depends, which are the same on every rank."""
 
 
-class Step(NamedTuple):
+class ShardingChange(NamedTuple):
     """A change of layout that takes one collective, or, for None, a slice."""
 
     layout: Sharding
@@ -42,8 +42,8 @@ class Step(NamedTuple):
     gathered: int | None = None
 
 
-def next_step(now: Sharding, goal: Sharding) -> Step:
-    """Steps that shrink the part come first, so that later ones have less to send."""
+def next_change(now: Sharding, goal: Sharding) -> ShardingChange:
+    """Choose the next change. Those that shrink the shard come first, to send less later."""
     shared = now.shared(goal).cuts
     coming = {
         axis: goal.cuts[axis].axes[len(cut.axes) :]
@@ -57,14 +57,14 @@ def next_step(now: Sharding, goal: Sharding) -> Step:
     busy, unsummed = now.cut_by | now.partial, now.partial - goal.partial
     for axis, mesh in coming.items():
         if group := tuple(takewhile(lambda each: each not in busy, mesh)):
-            return Step(finer(now, axis, group))
+            return ShardingChange(finer(now, axis, group))
     for axis, mesh in coming.items():
         if group := tuple(takewhile(unsummed.__contains__, mesh)):
             summed = Sharding(now.cuts, now.partial.difference(group))
-            return Step(finer(summed, axis, group), reduce_scatter, group, scattered=axis)
+            return ShardingChange(finer(summed, axis, group), reduce_scatter, group, scattered=axis)
     if unsummed:
         group = tuple(sorted(unsummed, reverse=True))
-        return Step(Sharding(now.cuts, goal.partial), all_reduce, group)
+        return ShardingChange(Sharding(now.cuts, goal.partial), all_reduce, group)
     source = next(axis for axis in range(len(shared)) if axis not in coming)
     cut = now.cuts[source]
     for depth in range(len(shared[source].axes), len(cut.axes)):
@@ -72,9 +72,9 @@ def next_step(now: Sharding, goal: Sharding) -> Step:
         for axis, mesh in coming.items():
             if mesh[: len(group)] == group:
                 moved = finer(now.with_cut(source, cut.coarser(depth)), axis, group)
-                return Step(moved, all_to_all, group, scattered=axis, gathered=source)
+                return ShardingChange(moved, all_to_all, group, scattered=axis, gathered=source)
     group = cut.axes[len(shared[source].axes) :]
-    return Step(now.with_cut(source, shared[source]), all_gather, group, gathered=source)
+    return ShardingChange(now.with_cut(source, shared[source]), all_gather, group, gathered=source)
 
 
 class Resharder:
@@ -94,16 +94,16 @@ class Resharder:
         if 0 in held.shape:
             return held._replace(part=held.part.reshape(goal.part_shape(held.shape, self._rank)))
         while held.layout != goal:
-            step = next_step(held.layout, goal)
+            step = next_change(held.layout, goal)
             held = self._exchanged(held, step) if step.collective else self._sliced(held, step)
         return held
 
-    def _sliced(self, held: Held, step: Step) -> Held:
+    def _sliced(self, held: Held, step: ShardingChange) -> Held:
         old, new = (each.region(held.shape, self._rank) for each in (held.layout, step.layout))
         ranges = tuple(map(_within, new, old))
         return held._replace(part=p.strided_slice(held.part, ranges=ranges), layout=step.layout)
 
-    def _exchanged(self, held: Held, step: Step) -> Held:
+    def _exchanged(self, held: Held, step: ShardingChange) -> Held:
         assert step.collective is not None
         ranks = peers(self._rank, step.group)
         channel = self._channels.setdefault(ranks, Channel(ranks))
@@ -116,8 +116,8 @@ class Resharder:
         part = self._joined(blocks, held, step, ranks)
         return Held(part, step.layout, held.shape, frozenset({len(self.exchanges) - 1}))
 
-    def _blocks(self, held: Held, step: Step, ranks: Sequence[int]) -> Tensor:
-        """What is sent, along a new first axis: the part, or a block of it for each rank."""
+    def _blocks(self, held: Held, step: ShardingChange, ranks: Sequence[int]) -> Tensor:
+        """Stack what is sent along a new first axis: the shard, or a block of it for each rank."""
         longest, x, axis = held.layout.part_shape(held.shape, 0), held.part, step.scattered
         if axis is None:
             return _padded(x, longest).expand_dims(0)
@@ -131,8 +131,10 @@ class Resharder:
         x = x.reshape(with_size(longest, axis, len(ranks), length))
         return x.transpose(_to_front(axis, x.ndim))
 
-    def _joined(self, blocks: Tensor, held: Held, step: Step, ranks: Sequence[int]) -> Tensor:
-        """The new part, from the blocks that were received."""
+    def _joined(
+        self, blocks: Tensor, held: Held, step: ShardingChange, ranks: Sequence[int]
+    ) -> Tensor:
+        """Assemble the new shard from the blocks that were received."""
         if (axis := step.gathered) is None:
             x = blocks.squeeze(0)
         else:

@@ -40,7 +40,7 @@ def _is_count(value: Any) -> bool:
 
 class Axis(NamedTuple):
     position: int
-    """Of the tensor in the strategy."""
+    """The tensor's index in the strategy."""
     number: int
 
 
@@ -91,7 +91,7 @@ class ShardedCall:
 
     @staticmethod
     def output(result: Tensor) -> Tensor:
-        """The result, such that its gradient comes back in the result's own layout."""
+        """Annotate the result, so that its gradient comes back in the result's own sharding."""
         if result.node is None:
             return result
         return record(reshard_like, (result, result), {}, result.detached())
@@ -112,7 +112,7 @@ class ShardedCall:
                 )
 
     def _join_single_rows(self) -> None:
-        """A batch of one row looks like an axis that broadcasts, and so has no label."""
+        """Join the axes of a batch of one row, which look like broadcast axes and have no label."""
         batches = [Axis(n, 0) for n, x in enumerate(self.inputs) if x.shape[:1] == (1,)]
         cut = [axis for axis in batches if self._count(axis) > 1]
         for axis in cut[1:]:
@@ -149,7 +149,7 @@ class ShardedCall:
         self._leaders[max(leaders)] = min(leaders)
 
     def _mesh_axes(self) -> dict[Axis, list[MeshAxis]]:
-        """Mesh axes for each leader, apart from those of all that share an operation with it."""
+        """Assign mesh axes to each group of axes. Groups in one operation get different ones."""
         neighbours: defaultdict[Axis, set[Axis]] = defaultdict(set)
         for axes in self._company:
             for leader in (leaders := set(map(self._leader, axes))):

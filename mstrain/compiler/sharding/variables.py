@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mstrain.compiler.sharding.annotations import reshard
-from mstrain.compiler.sharding.placement import Cut, Division, Sharding, mesh_axes, rank_count
+from mstrain.compiler.sharding.placement import Cut, ParallelConfig, Sharding, mesh_axes, rank_count
 from mstrain.compiler.sharding.propagation import Propagation
 from mstrain.core import Parameter, Tensor
 from mstrain.core.dtypes import FLOATS
@@ -16,7 +16,7 @@ from mstrain.core.graph import Graph, Node
 
 
 class VariablePart(Parameter):
-    """What one rank stores of a variable. It has values only while the variable is lent to it."""
+    """One rank's shard of a variable. It has values only while the variable resides in it."""
 
     def __init__(self, variable: Parameter, layout: Sharding, rank: int) -> None:
         nothing = np.zeros((), variable.dtype)
@@ -26,21 +26,23 @@ class VariablePart(Parameter):
 
 
 # By identity, since tensors compare element by element.
-_parts: dict[int, dict[Division, VariablePart]] = {}
+_parts: dict[int, dict[ParallelConfig, VariablePart]] = {}
 
 
-def part_of(variable: Parameter, layout: Sharding, division: Division) -> VariablePart:
-    """The same object for all graphs that agree on the layout, so that they share its memory."""
+def part_of(variable: Parameter, layout: Sharding, parallel: ParallelConfig) -> VariablePart:
+    """Return the shard. Graphs that agree on the sharding share the object and its memory."""
     if id(variable) not in _parts:
         _parts[id(variable)] = {}
         weakref.finalize(variable, _parts.pop, id(variable))
     parts = _parts[id(variable)]
-    if division not in parts or parts[division].layout != layout:
-        parts[division] = VariablePart(variable, layout, division.rank)
-    return parts[division]
+    if parallel not in parts or parts[parallel].layout != layout:
+        parts[parallel] = VariablePart(variable, layout, parallel.rank)
+    return parts[parallel]
 
 
-def propagate(graph: Graph, inputs: Mapping[Node, Sharding], division: Division) -> Propagation:
+def propagate(
+    graph: Graph, inputs: Mapping[Node, Sharding], parallel: ParallelConfig
+) -> Propagation:
     """Propagate layouts, and settle those of the variables on the way.
 
     A variable is stored as a strategy names it, or else as an earlier graph stores it, or else as
@@ -48,14 +50,14 @@ def propagate(graph: Graph, inputs: Mapping[Node, Sharding], division: Division)
     """
     leaves = dict(inputs)
     for variable, node in graph.reads.items():
-        if (part := _parts.get(id(variable), {}).get(division)) is not None:
+        if (part := _parts.get(id(variable), {}).get(parallel)) is not None:
             leaves[node] = part.layout
     reads = set(graph.reads.values())
     for node in reversed(graph.nodes):
         if node.primitive is reshard and node.inputs[0] in reads:
             leaves[node.inputs[0]] = node.params["layout"]
     propagation = Propagation(graph, leaves)
-    while division.by_strategies and (
+    while parallel.by_strategies and (
         found := {
             node: layout
             for node in reads - leaves.keys()
@@ -65,15 +67,15 @@ def propagate(graph: Graph, inputs: Mapping[Node, Sharding], division: Division)
     ):
         leaves |= found
         propagation = Propagation(graph, leaves)
-    if division.split_state_from is None:
+    if parallel.split_state_from is None:
         return propagation
-    for node in _slots(graph, division.split_state_from):
-        leaves[node] = _spread(node, propagation.offered[node], division.devices)
+    for node in _slots(graph, parallel.split_state_from):
+        leaves[node] = _spread(node, propagation.offered[node], parallel.devices)
     return Propagation(graph, leaves)
 
 
 def _slots(graph: Graph, least_bytes: int) -> list[Node]:
-    """Large state that the graph updates and that is not trained: moments, averages."""
+    """Find the large state that is updated but not trained: moments and averages."""
     return [
         node
         for variable, node in graph.reads.items()
@@ -83,7 +85,7 @@ def _slots(graph: Graph, least_bytes: int) -> list[Node]:
 
 
 def _spread(node: Node, layout: Sharding, devices: int) -> Sharding:
-    """The layout with its replicas sharing one more axis: one that divides, or else the longest."""
+    """Shard one more axis among the replicas: one that divides evenly, or else the longest."""
     spare = [axis for axis in mesh_axes(devices) if axis not in layout.cut_by]
     sizes = layout.part_shape(node.shape, 0)
     axis = max(range(len(sizes)), key=lambda n: (sizes[n] % rank_count(spare) == 0, sizes[n]))

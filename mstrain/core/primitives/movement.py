@@ -163,6 +163,10 @@ class Pad(Primitive):
         )
         return self(x, shape=shape, ranges=ranges, fill=fill)
 
+    def along(self, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+        """Add zeros at the two ends of one axis. Negative numbers crop."""
+        return self.around(x, (before, after), *[(0, 0)] * (x.ndim - axis - 1))
+
 
 class Concat(Primitive):
     def __call__(self, *inputs: Operand, **params: Any) -> Tensor:

@@ -78,35 +78,11 @@ def _log1p(emit: Writer, x: Value) -> str:
     return emit("Where", emit("Equal", kept, x.name), logarithm, inexact)
 
 
-def _nonzero(emit: Writer, divisor: Value) -> str:
-    """Dividing an integer by zero gives 0 here, and an error in a runtime."""
-    is_zero = emit("Equal", divisor.name, divisor.number(0))
-    return emit("Where", is_zero, divisor.number(1), divisor.name)
-
-
-def _mod(emit: Writer, a: Value, b: Value) -> str:
-    """The remainder has the divisor's sign."""
-    if a.dtype not in FLOATS:
-        return emit("Mod", a.name, _nonzero(emit, b))
-    rest = emit("Mod", a.name, b.name, fmod=1)
-    opposed = emit("Less", emit("Mul", rest, emit("Sign", b.name)), a.number(0))
-    return emit("Where", opposed, emit("Add", rest, b.name), rest)
-
-
-def _floor_div(emit: Writer, a: Value, b: Value) -> str:
-    quotient = emit("Div", emit("Sub", a.name, _mod(emit, a, b)), _nonzero(emit, b))
-    by_zero = emit("Equal", b.name, b.number(0))
-    if a.dtype not in FLOATS:
-        return emit("Where", by_zero, a.number(0), quotient)
-    return emit("Where", by_zero, emit("Div", a.name, b.name), emit("Round", quotient))
-
-
 def _shift_right(emit: Writer, x: Value, bits: Value) -> str:
     """ONNX shifts only unsigned numbers, so a negative one is inverted before and after."""
-    unsigned, zero, most = np.dtype(np.uint64), x.number(0), x.number(63)
+    unsigned, zero = np.dtype(np.uint64), x.number(0)
     sign = emit("Where", emit("Less", x.name, zero), x.number(-1), zero)
-    count = emit("Where", emit("Less", bits.name, zero), most, emit("Min", bits.name, most))
-    operands = emit.cast(emit("BitwiseXor", x.name, sign), unsigned), emit.cast(count, unsigned)
+    operands = emit.cast(emit("BitwiseXor", x.name, sign), unsigned), emit.cast(bits.name, unsigned)
     shifted = emit("BitShift", *operands, direction="RIGHT")
     return emit("BitwiseXor", emit.cast(shifted, int64), sign)
 
@@ -130,6 +106,7 @@ _SAME_MEANING = {
     "tanh": "Tanh",
     "sigmoid": "Sigmoid",
     "div": "Div",
+    "c_div": "Div",
     "power": "Pow",
     "equal": "Equal",
 }
@@ -143,8 +120,7 @@ RULES: dict[str, Rule] = {
     "cast": _cast,
     "relu": _relu,
     "log1p": _log1p,
-    "mod": _mod,
-    "floor_div": wrapping(_floor_div),
+    "c_fmod": lambda emit, a, b: emit("Mod", a.name, b.name, fmod=1),
     "maximum": on_numbers(_plain("Max")),
     "minimum": on_numbers(_plain("Min")),
     "not_equal": lambda emit, a, b: emit("Not", emit("Equal", a.name, b.name)),
@@ -153,7 +129,7 @@ RULES: dict[str, Rule] = {
     "bitwise_and": _bitwise("And"),
     "bitwise_or": _bitwise("Or"),
     "bitwise_xor": _bitwise("Xor"),
-    "shift_right": _shift_right,
+    "c_shift": _shift_right,
     "where": _where,
     "reduce_sum": on_numbers(wrapping(partial(_reduce, "ReduceSum"))),
     "reduce_max": on_numbers(partial(_reduce, "ReduceMax")),

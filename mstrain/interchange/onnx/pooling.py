@@ -4,15 +4,15 @@ from math import inf, prod
 from typing import NamedTuple
 
 from mstrain.core.dtypes import HALVES, float32
-from mstrain.interchange.onnx.symbolic_batch import Span, Step
+from mstrain.interchange.onnx.symbolic_batch import Span, SymbolicNode
 from mstrain.interchange.onnx.writer import Value, Writer
 
 _NEUTRAL_FILL = {"reduce_max": -inf, "reduce_sum": 0}
 
 
 class Pool(NamedTuple):
-    source: Step
-    reduction: Step
+    source: SymbolicNode
+    reduction: SymbolicNode
     windows: list[dict[str, int]]
     """The parameters of each spatial axis's `unfold`."""
     pads: list[int]
@@ -30,7 +30,7 @@ class Pool(NamedTuple):
         return emit("Unsqueeze", pooled, self.reduction.params["axes"])
 
 
-def find_pool(step: Step) -> Pool | None:
+def find_pool(step: SymbolicNode) -> Pool | None:
     """The pool that ends in this step, if it reduces windows over all spatial axes."""
     if step.operation not in _NEUTRAL_FILL or step.dtype not in HALVES | {float32}:
         return None
@@ -51,7 +51,7 @@ def find_pool(step: Step) -> Pool | None:
     return Pool(source, step, windows, [0] * 2 * spatial)
 
 
-def _pads(step: Step, fill: float, windows: list[dict[str, int]]) -> list[int] | None:
+def _pads(step: SymbolicNode, fill: float, windows: list[dict[str, int]]) -> list[int] | None:
     """The margins that a step adds, if the pool can add them itself."""
     if step.operation != "pad" or step.params["fill"] != fill:
         return None

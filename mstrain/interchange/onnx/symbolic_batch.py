@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mstrain.compiler.graph.division import DIVISIONS
+from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.graph import Graph, Node
@@ -70,13 +72,13 @@ class Filled(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class SymbolicNode:
     """A node, for any batch size. A leaf has no operation."""
 
     shape: Sizes
     dtype: DType
     operation: str | None
-    inputs: tuple[Step, ...]
+    inputs: tuple[SymbolicNode, ...]
     params: dict[str, Any]
     constant: Array | Filled | None
     name: str
@@ -84,9 +86,9 @@ class Step:
 
 
 class AnyBatchGraph(NamedTuple):
-    steps: list[Step]
-    inputs: list[Step]
-    outputs: list[Step]
+    steps: list[SymbolicNode]
+    inputs: list[SymbolicNode]
+    outputs: list[SymbolicNode]
 
 
 def line_of(size: Size) -> tuple[int, int]:
@@ -116,11 +118,12 @@ def trace_any_batch(
         ]
     except ShapeError as error:
         raise UsageError(f"cannot export with a free batch size: {error}") from None
+    graphs = list(map(_with_c_division, graphs))
     nodes = [_needed(graph) for graph in graphs]
     if len(set(map(len, nodes))) > 1:
         raise refusal("")
     variables = {node: variable for graph in graphs for variable, node in graph.reads.items()}
-    steps: dict[Node, Step] = {}
+    steps: dict[Node, SymbolicNode] = {}
     for twins in zip(*nodes, strict=True):
         try:
             if (variable := variables.get(twins[0])) is None:
@@ -128,7 +131,9 @@ def trace_any_batch(
             else:
                 _same([id(variables.get(node)) for node in twins])
                 values = variable.asnumpy()
-                step = Step(variable.shape, variable.dtype, None, (), {}, values, variable.name)
+                step = SymbolicNode(
+                    variable.shape, variable.dtype, None, (), {}, values, variable.name
+                )
         except FixedBatch:
             raise refusal(twins[0].origin.cell) from None
         steps |= dict.fromkeys(twins, step)
@@ -138,15 +143,20 @@ def trace_any_batch(
     return AnyBatchGraph([steps[node] for node in nodes[0]], inputs, outputs)
 
 
+def _with_c_division(graph: Graph) -> Graph:
+    divides = any(node.primitive in DIVISIONS for node in graph.live_nodes())
+    return rewrite(graph, DIVISIONS.get) if divides else graph
+
+
 def _needed(graph: Graph) -> list[Node]:
     """A model has no state to write, and takes all inputs even if it uses few."""
     return Graph(graph.nodes, outputs=[*graph.inputs, *graph.outputs]).live_nodes()
 
 
-def _step(twins: Sequence[Node], steps: dict[Node, Step]) -> Step:
+def _step(twins: Sequence[Node], steps: dict[Node, SymbolicNode]) -> SymbolicNode:
     primitive, dtype = _same([(node.primitive, node.dtype) for node in twins])
     arrays = [node.constant for node in twins if node.constant is not None]
-    return Step(
+    return SymbolicNode(
         shape=_general([node.shape for node in twins]),
         dtype=dtype,
         operation=primitive and primitive.name,

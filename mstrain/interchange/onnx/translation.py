@@ -14,7 +14,7 @@ from mstrain.interchange.onnx.symbolic_batch import (
     Filled,
     FixedBatch,
     Size,
-    Step,
+    SymbolicNode,
     Varying,
     fixed,
     refusal,
@@ -37,7 +37,7 @@ def translate(graph: AnyBatchGraph, inputs: Sequence[str], outputs: Sequence[str
     for step in reversed(graph.steps):
         if step in needed:
             needed.update([pools[step].source] if step in pools else step.inputs)
-    values: dict[Step, Value] = {}
+    values: dict[SymbolicNode, Value] = {}
     for step in filter(needed.__contains__, graph.steps):
         emit.cell = step.name
         if step in given:
@@ -56,7 +56,7 @@ def translate(graph: AnyBatchGraph, inputs: Sequence[str], outputs: Sequence[str
     return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
 
 
-def _written(emit: Writer, step: Step, operands: Sequence[Value]) -> str:
+def _written(emit: Writer, step: SymbolicNode, operands: Sequence[Value]) -> str:
     if isinstance(step.constant, Filled):
         number = step.constant.value
         source = emit.scalar(number) if isinstance(number, Varying) else number
@@ -75,7 +75,7 @@ def _converted(emit: Writer, name: str, found: DType, wanted: DType) -> str:
     return name if found == wanted else emit.cast(name, wanted)
 
 
-def _declared(name: str, step: Step) -> ValueInfoProto:
+def _declared(name: str, step: SymbolicNode) -> ValueInfoProto:
     dtype = helper.np_dtype_to_tensor_dtype(widened(step.dtype))
     return helper.make_tensor_value_info(name, dtype, [_dimension(size) for size in step.shape])
 

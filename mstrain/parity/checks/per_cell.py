@@ -33,10 +33,10 @@ from mstrain.parity.checks.tensors import (
     largest,
     widen,
 )
-from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, narrowest, shaken
+from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, narrowest, perturbed
 from mstrain.parity.sides import Outcome, Side
 
-MOST_SHAKES = 6
+MOST_PERTURBATIONS = 6
 DECISION_MARGIN = 4
 """Operands within this many tolerances of each other lead to one decision."""
 ROUNDING = frozenset(
@@ -79,9 +79,10 @@ def without_skipped(checks: list[Check], recording: Recording, judge: Judge) -> 
     first = next((n for n, check in enumerate(checks) if any(check.broken)), None)
     if first is None or not recording.outcome.skipped:
         return checks
-    expected = all(checks[first].broken) or (judge.mixed and checks[first].site.scaled)
+    overflow_is_expected = all(checks[first].broken) or (judge.mixed and checks[first].site.scaled)
     variables = [check for check in checks[first + 1 :] if check.site in recording.outcome.state]
-    return checks[: first + (not expected)] + variables
+    end = first if overflow_is_expected else first + 1
+    return checks[:end] + variables
 
 
 def _variables(outcome: Outcome, recording: Recording) -> Readings:
@@ -192,16 +193,16 @@ def _may_be_noise(check: Check, judge: Judge) -> bool:
 
 
 def _measure_noise(side: Side, recording: Recording, judge: Judge, checks: list[Check]) -> None:
-    """Replay with shaken operands, until the checks are explained or it is clear that they are not.
+    """Replay with perturbed operands, until the checks are explained or clearly are not.
 
-    Shaken replays are held against each other only, so a fault cannot pass itself off as noise.
+    Perturbed replays are held against each other only, so a fault cannot pass itself off as noise.
     """
     wanted = {check.site for check in checks}
     at_least = checks[0].precision if judge.mixed else None
-    replays = _shaken_replays(side, recording, judge, wanted, at_least)
+    replays = _perturbed_replays(side, recording, judge, wanted, at_least)
     first = next(replays)
     checks = [check for check in checks if check.site in first]
-    for _ in range(MOST_SHAKES):
+    for _ in range(MOST_PERTURBATIONS):
         if all(check.passed for check in checks):
             return
         other = next(replays)
@@ -220,7 +221,9 @@ def _judge_elements(
     if not suspects:
         return {}
     wanted = {check.site for check, _ in suspects}
-    first, *others = islice(_shaken_replays(side, recording, judge, wanted), MOST_SHAKES + 1)
+    first, *others = islice(
+        _perturbed_replays(side, recording, judge, wanted), MOST_PERTURBATIONS + 1
+    )
     checks = {}
     for check, own in suspects:
         site = check.site
@@ -229,22 +232,22 @@ def _judge_elements(
     return checks
 
 
-def _shaken_replays(
+def _perturbed_replays(
     side: Side,
     recording: Recording,
     judge: Judge,
     wanted: Collection[Site],
     at_least: DType | None = None,
 ) -> Iterator[Readings]:
-    shaker = _Shaker(at_least)
+    perturber = _Perturber(at_least)
     while True:
         replay = _Replay(side, recording, judge, wanted)
-        outcome = side.run_hooked(recording.outcome.task, replay, shaker)
+        outcome = side.run_hooked(recording.outcome.task, replay, perturber)
         yield replay.kept | _variables(outcome, recording)
 
 
-class _Shaker(ReferenceExecutor):
-    """NumPy on shaken operands: by their own dtype's rounding, or by that of `at_least`."""
+class _Perturber(ReferenceExecutor):
+    """NumPy on perturbed operands: by their own dtype's rounding, or by that of `at_least`."""
 
     def __init__(self, at_least: DType | None) -> None:
         self._at_least = at_least
@@ -260,6 +263,6 @@ class _Shaker(ReferenceExecutor):
                 share = FINE_JITTER  # only a long sum can be further off
             # A negative base needs a whole exponent, and the positions of a scatter are exact.
             for n in range(1 if primitive in (p.power, p.scatter_add) else len(operands)):
-                operands[n] = shaken(operands[n], share, self._generator)
+                operands[n] = perturbed(operands[n], share, self._generator)
         wide = [each.astype(widened(each.dtype), copy=False) for each in operands]
         return evaluate(primitive, wide, params, spec)

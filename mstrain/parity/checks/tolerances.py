@@ -10,11 +10,11 @@ LAST_PLACE = {float64: 2.0**-52, float32: 2.0**-23, float16: 2.0**-10, bfloat16:
 RELATIVE = {float64: 1e-10, float32: 1e-4, float16: 2.0**-8, bfloat16: 2.0**-5}
 """As a share of a tensor's largest element. For the halves, four units in the last place."""
 JITTER = {float64: 2.0**-40, float32: 2.0**-17, float16: 2.0**-10, bfloat16: 2.0**-7}
-"""By how much values are shaken to measure what rounding can do to a result."""
+"""By how much values are perturbed to measure what rounding can do to a result."""
 FINE_JITTER = 2.0**-22
 """Two float32 units in the last place: enough to make every rounding come out anew."""
 NOISE_MARGIN = 4
-"""A difference of up to this many times the effect of that shaking counts as rounding."""
+"""A difference of up to this many times the effect of that perturbation counts as rounding."""
 MIXED_MARGIN = 2
 """A half result holds all its rounding against float32, but only a part against another half."""
 FLOAT16_QUANTUM = float(np.finfo(float16).smallest_subnormal)
@@ -35,7 +35,7 @@ def narrowest(*dtypes: DType | None) -> DType | None:
 
 
 @np.errstate(all="ignore")
-def shaken(values: Array, share: float, generator: np.random.Generator) -> Array:
+def perturbed(values: Array, share: float, generator: np.random.Generator) -> Array:
     """Each element moved at random by up to this share of itself. Zeros stay."""
     wide = values.astype(widened(values.dtype), copy=False)
     reach = np.abs(wide) * share

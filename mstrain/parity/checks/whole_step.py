@@ -2,7 +2,7 @@
 
 Across a whole step, one ReLU that rounding flips can move a gradient by a percent. That is
 chance, while a fault is there every time. So a tensor that fails is tried again from slightly
-shaken weights, and fails for good only if it is always further off than that shaking moves it.
+perturbed weights, and fails for good only if it is always further off than they move it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from mstrain.core.dtypes import HALVES, Array, DType
 from mstrain.parity.capture.recording import Recorder, Recording
 from mstrain.parity.checks.tensors import Check, Judge, Readings, Site, distance
-from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, shaken
+from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, perturbed
 from mstrain.parity.sides import Outcome, Side, Task
 
 Run: TypeAlias = Callable[[Task], Outcome]
@@ -58,7 +58,7 @@ def check_whole(
         found = outcome.readings(lambda _: precision).items()
         return {site: each for site, each in found if not (judge.mixed and site.phase == "update")}
 
-    def shaken_task() -> Task:
+    def perturbed_task() -> Task:
         moved = {site: _moved(task.state[site], rival.jitter, generator) for site in weights}
         return task._replace(state=task.state | moved)
 
@@ -74,7 +74,7 @@ def check_whole(
     if doubtful := [site for site, check in checks.items() if not check.passed]:
         base, moves = readings(real), []
         for _ in range(NOISE_SAMPLES):
-            other = readings(side.run(shaken_task()))
+            other = readings(side.run(perturbed_task()))
             moves.append(
                 {site: distance(base[site].values, other[site].values) for site in doubtful}
             )
@@ -83,7 +83,7 @@ def check_whole(
     for _ in range(rival.retries):
         if not (doubtful := [site for site, check in checks.items() if not check.passed]):
             break
-        again = compared(side.run(retry := shaken_task()), rival.run(retry))
+        again = compared(side.run(retry := perturbed_task()), rival.run(retry))
         for site in doubtful:
             if site not in again:
                 del checks[site]
@@ -96,7 +96,7 @@ def check_whole(
 def _moved(weight: Array, jitter: float, generator: np.random.Generator) -> Array:
     """A bias that starts at zero has to move too, or a ReLU behind it stays on its kink."""
     if weight.any():
-        return shaken(weight, jitter, generator)
+        return perturbed(weight, jitter, generator)
     return np.asarray(generator.uniform(-jitter, jitter, weight.shape), weight.dtype)
 
 

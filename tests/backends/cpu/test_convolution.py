@@ -37,6 +37,6 @@ def test_every_product_has_columns_to_fill_a_vector(weight, groups):
     image, geometry = (2, weight[1] * groups, 30, 30), p.Geometry(groups=groups)
     arrays = [normal(*shape) for shape in (image, weight, geometry.output_shape(image, weight))]
     kernels = kernels_for(AVX512, all_passes(geometry), arrays)
-    columns = [each.extents[-1] for each in kernels if each.product]
+    columns = [each.extents[-1] for each in kernels if each.matmul]
     assert len(columns) == 3
     assert min(columns) >= 16

@@ -13,7 +13,7 @@ from mstrain.backends.cpu.machine import Machine, host
 from mstrain.backends.cpu.runtime import driver, jit
 from mstrain.backends.cpu.schedule.blocking import task_count
 from mstrain.backends.cpu.schedule.kernel_slicing import one_slice
-from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
+from mstrain.backends.cpu.schedule.matmul_tiling import MatmulProblem, Tiling
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import make_plan
 from mstrain.core import primitives as p
@@ -51,7 +51,7 @@ def test_cross_compiled_products_use_whole_vectors(machine, multiply_add):
     for kernel in kernels_for(machine):
         assembly = jit.assembly(machine, partial(emit_kernel, kernel, machine))
         assert not re.search(r"\b(callq?|bl)\s", assembly)
-        assert not kernel.product or re.search(multiply_add, assembly)
+        assert not kernel.matmul or re.search(multiply_add, assembly)
     for emit in driver.emit_run, driver.emit_help, driver.emit_chain:
         assert jit.object_code(machine, partial(emit, machine))
 
@@ -66,7 +66,7 @@ def test_narrower_processors_compute_the_same(machine):
 @pytest.mark.parametrize("machine", [SSE, AVX2, AVX512, NEON], ids=lambda machine: machine.cpu)
 def test_tiles_fill_the_registers_and_blocks_fit_the_cache(machine):
     (kernel,) = kernels_for(machine, ops.matmul, (normal(960, 768), normal(768, 768)))
-    tiling = Tiling(Product.of(kernel, machine), kernel.blocks)
+    tiling = Tiling(MatmulProblem.of(kernel, machine), kernel.blocks)
     rows, vectors, lanes = tiling.tile
     assert lanes * 4 == machine.vector_bytes
     assert machine.registers * 0.6 < rows * vectors < machine.registers - vectors
@@ -80,7 +80,7 @@ def test_large_work_is_split_for_many_cores():
     graph = capture.graph_of(step, Tensor(normal(64, 3, 32, 32)), Tensor(np.zeros(64, np.int32)))
     work, waiting = 0, 0
     for kernel in make_plan(graph, CpuTarget(AVX512, 64)).kernels:
-        depth = np.prod([each.extent for each in kernel.product.attribute]) if kernel.product else 0
+        depth = np.prod([each.extent for each in kernel.matmul.attribute]) if kernel.matmul else 0
         own, tasks = kernel.size * (depth + kernel.cost), task_count(kernel)
         tasks = kernel.extents[0] if kernel.chain else tasks
         work, waiting = work + own, waiting + own / tasks * -(-tasks // 64)
@@ -103,6 +103,6 @@ def test_bfloat16_is_multiplied_in_pairs_where_that_is_faster(machine, equation,
     if machine is None:
         assert_matches_reference(function, *arrays)
         return
-    (kernel,) = (each for each in kernels_for(machine, function, arrays) if each.product)
+    (kernel,) = (each for each in kernels_for(machine, function, arrays) if each.matmul)
     assembly = jit.assembly(machine, partial(emit_kernel, kernel, machine))
     assert ("vdpbf16ps" in assembly) == (machine is ZEN4)

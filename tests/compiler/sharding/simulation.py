@@ -64,7 +64,7 @@ def in_lock_step(runs):
 
 
 def start(share, arrays):
-    rank, wholes = share.division.rank, {part: whole for whole, part in share.parts.items()}
+    rank, wholes = share.parallel.rank, {part: whole for whole, part in share.parts.items()}
 
     def state(variable):
         if variable not in wholes:
@@ -72,7 +72,7 @@ def start(share, arrays):
         return wholes[variable].asnumpy()[variable.layout.slices(wholes[variable].shape, rank)]
 
     handed = [
-        x[Sharding.by_rows(x.shape, share.division.devices).slices(x.shape, rank)]
+        x[Sharding.by_rows(x.shape, share.parallel.devices).slices(x.shape, rank)]
         if place in share.own_rows
         else x
         for place, x in enumerate(arrays)

@@ -43,11 +43,11 @@ class Pointer:
         raw = self.llvm.gep(self.raw, [offset], source_etype=llvm_type(self.dtype))
         return Pointer(self.llvm, raw, self.dtype)
 
-    def __getitem__(self, place: Integer) -> Value:
-        return (self + place).load()
+    def __getitem__(self, index: Integer) -> Value:
+        return (self + index).load()
 
-    def __setitem__(self, place: Integer, value: Number) -> None:
-        (self + place).store(self._typed(value))
+    def __setitem__(self, index: Integer, value: Number) -> None:
+        (self + index).store(self._typed(value))
 
     def of(self, dtype: DType) -> Pointer:
         return replace(self, dtype=dtype)
@@ -82,7 +82,7 @@ class Pointer:
         call_named(self.llvm, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
     def follow(self, dtype: DType = int64) -> Pointer:
-        """The pointer that is stored here."""
+        """Load the pointer that is stored here."""
         return Pointer(self.llvm, self.llvm.load(self.raw, typ=POINTER), dtype)
 
     def address(self) -> Value:
@@ -150,14 +150,14 @@ class Builder:
         return number if isinstance(number, Value) else self.constant(number)
 
     def table(self, numbers: Sequence[int]) -> Pointer:
-        """Constant int64s in memory."""
+        """Put a constant table of int64 in the module."""
         module, kind = self.function.module, ir.ArrayType(WORD, len(numbers))
         table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
         table.initializer, table.global_constant, table.linkage = kind(numbers), True, "private"
         return Pointer(self.llvm, self.llvm.bitcast(table, POINTER), int64)
 
     def allocate(self, dtype: DType, lanes: int = 1, count: int = 1) -> Pointer:
-        """Room on the stack for `count` vectors."""
+        """Allocate `count` vectors on the stack."""
         element = llvm_type(uint8 if dtype == bool_ else dtype, lanes)
         slot = self._entry.alloca(element, None if count == 1 else count)
         slot.type = POINTER
@@ -179,7 +179,7 @@ class Builder:
         self.llvm.call(callee, raws)
 
     def prefetch(self, address: Value) -> None:
-        """Ask for a line of data to be brought into the core's second cache. It cannot fault."""
+        """Prefetch a cache line into L2. This cannot fault."""
         arguments = [self.llvm.inttoptr(address.raw, POINTER), I32(0), I32(2), I32(1)]
         call_named(self.llvm, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
@@ -200,7 +200,7 @@ class Builder:
 
     @contextmanager
     def loop(self, stop: Integer, step: int = 1, start: Integer = 0) -> Iterator[Integer]:
-        """Like `for i in range(start, stop, step)`. A single turn emits no loop."""
+        """Like `for i in range(start, stop, step)`. A single iteration emits no loop."""
         if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
             yield start
             return

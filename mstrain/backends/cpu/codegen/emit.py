@@ -1,4 +1,4 @@
-"""A scheduled kernel as an LLVM function: (arguments, first task, end task, scratch)."""
+"""Emit a scheduled kernel as an LLVM function of (arguments, first task, end task, scratch)."""
 
 from __future__ import annotations
 
@@ -7,42 +7,44 @@ from typing import Any
 
 from mstrain.backends.cpu.codegen import storage_types
 from mstrain.backends.cpu.codegen.builder import Builder
-from mstrain.backends.cpu.codegen.loop_nest import Block, Nest
-from mstrain.backends.cpu.codegen.matmul import TiledProduct
+from mstrain.backends.cpu.codegen.loop_nest import Block, LoopNest
+from mstrain.backends.cpu.codegen.matmul import TiledMatmul
 from mstrain.backends.cpu.codegen.prefetch import fetcher_for
 from mstrain.backends.cpu.codegen.values import Integer
 from mstrain.backends.cpu.machine import Machine
-from mstrain.backends.cpu.schedule.matmul_tiling import Product, Tiling
-from mstrain.compiler.kernel import EFFECTS, READS, Kernel
+from mstrain.backends.cpu.schedule.matmul_tiling import MatmulProblem, Tiling
+from mstrain.compiler.kernel import Kernel
 from mstrain.core.dtypes import int64
 from mstrain.core.shapes import ceil_div
 
 
 def scratch_bytes(kernel: Kernel, machine: Machine) -> int:
     """How much memory of its own each thread needs to run the kernel."""
-    if not kernel.product:
+    if not kernel.matmul:
         return 0
-    return Tiling(Product.of(kernel, machine), kernel.blocks).scratch_bytes
+    return Tiling(MatmulProblem.of(kernel, machine), kernel.blocks).scratch_bytes
 
 
 def emit_kernel(kernel: Kernel, machine: Machine, module: Any, name: str) -> None:
-    """`kernel` is a signature: its buffers are numbers of arguments."""
-    dtypes = {each.attribute.buffer: each.dtype for each in kernel.instructions(READS | EFFECTS)}
+    """Add the function to the module. `kernel` is a signature, with numbers for buffers."""
+    dtypes = kernel.argument_dtypes
     with Builder(module, name, "piip") as builder:
         table, first, end, scratch = builder.parameters
         arguments = [
             (table + n).follow(storage_types.memory_dtype(dtypes[n])) for n in sorted(dtypes)
         ]
         axes, tiled = list(range(len(kernel.extents))), None
-        if kernel.product:
-            product = Product.of(kernel, machine)
-            tiling = Tiling(product, kernel.blocks)
+        if kernel.matmul:
+            matmul = MatmulProblem.of(kernel, machine)
+            tiling = Tiling(matmul, kernel.blocks)
             fetcher = fetcher_for(builder, kernel, tiling, table + len(arguments))
-            tiled = TiledProduct(builder, tiling, arguments, scratch, fetcher)
-            axes.sort(key=lambda axis: axis in product.row_axes)
+            tiled = TiledMatmul(builder, tiling, arguments, scratch, fetcher)
+            axes.sort(key=lambda axis: axis in matmul.row_axes)
         with builder.loop(end, start=first) as task:
             block = _block(builder, kernel, task, axes)
-            nest = Nest(builder, kernel, machine, arguments, block, tiled.result if tiled else None)
+            nest = LoopNest(
+                builder, kernel, machine, arguments, block, tiled.result if tiled else None
+            )
             destination = tiled.tiling.destination if tiled else None
             if tiled:
                 flag = destination.continues if destination else None

@@ -16,9 +16,9 @@ from mstrain.core.dtypes import DType, float32, int64, widened
 
 ROWS_AT_ONCE = 8
 LONGEST_ROW = 4096
-"""Whose running totals are kept on the stack."""
+"""The longest row whose running totals are kept on the stack."""
 MOST_SAVED_ROWS = 8
-"""Of costly values. These lie on the stack too."""
+"""The most rows of costly values that are saved on the stack between passes."""
 
 
 class Block(NamedTuple):
@@ -27,12 +27,12 @@ class Block(NamedTuple):
     origin: Sequence[Integer]
     sizes: Sequence[Integer]
     part: Integer
-    """Its number among the blocks that differ only along reduced axes."""
+    """The block's number among those that differ only along reduced axes."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """Where the loops entered so far stand within the block, and the values known there."""
+    """The counters of the open loops, and the values that are known inside them."""
 
     steps: dict[int, Integer] = field(default_factory=dict)
     lanes: int = 1
@@ -48,15 +48,15 @@ class Point:
 
 
 def room_for(lanes: int) -> int:
-    """How long the vectors are that hold so many lanes. What the others hold means nothing.
+    """Round a lane count up to a power of two. The extra lanes hold nothing meaningful.
 
-    Between blocks of code, LLVM keeps a vector of any other length as separate scalars.
+    Between basic blocks, LLVM would split a vector of any other length into scalars.
     """
     return 1 << (lanes - 1).bit_length()
 
 
 def strip_width(kernel: Kernel, machine: Machine) -> int:
-    """How many elements of the innermost axis one turn of its loop handles.
+    """Return how many elements of the innermost axis one iteration handles.
 
     LLVM splits a long vector over several registers, which hides the latency of a reduction.
     """
@@ -67,8 +67,8 @@ def strip_width(kernel: Kernel, machine: Machine) -> int:
     return machine.lanes(float32) * registers
 
 
-class Nest:
-    """Loops over the kept axes, around one pass over the reduced axes for each stage.
+class LoopNest:
+    """Loops over the parallel axes, around one pass over the reduced axes for each stage.
 
     The innermost axis is vectorised. Each instruction is evaluated in the outermost loop that
     determines it. Results are stored only once all else has been read, so a kernel may overwrite
@@ -82,40 +82,35 @@ class Nest:
         machine: Machine,
         arguments: Sequence[Pointer],
         block: Block,
-        product: Callable[[Point], Pointer] | None = None,
+        matmul: Callable[[Point], Pointer] | None = None,
     ) -> None:
         self.builder, self.kernel, self.arguments, self.block = builder, kernel, arguments, block
-        self.machine, self.product = machine, product
+        self.machine, self.matmul = machine, matmul
         self.vector_axis = len(kernel.extents) - 1
         self.width = min(strip_width(kernel, machine), kernel.blocks[-1])
         if kernel.blocks[-1] < kernel.extents[-1]:  # only the last block may leave a rest
             self.width = gcd(self.width, kernel.blocks[-1])
         self._rows: dict[int, Pointer] = {}
-        loads = [place for place, each in enumerate(kernel.body) if each.op == "load"]
+        loads = [index for index, each in enumerate(kernel.body) if each.op == "load"]
         # Storing as soon as possible frees registers, which transforms are short of.
         self._stores_from = len(kernel.body) if any(kernel.reduced) else max(loads, default=0)
 
     def emit(self) -> None:
         kernel = self.kernel
-        effects = [place for place, each in enumerate(kernel.body) if each.op in EFFECTS]
-        inner = [place for place in effects if kernel.is_inner(place)]
-        reductions = [place for place, each in enumerate(kernel.body) if each.op in REDUCTIONS]
-        outer = [place for place in effects if place not in inner]
         if self._has_long_rows():
-            self._row_by_row(reductions, inner, outer)
+            self._row_by_row(*kernel.pass_schedule[0], kernel.outer_effects)
             return
         for point in self._sweep(self._axes(reduced=False), Point(), range(len(kernel.body))):
             self._rows.clear()
-            for stage in range(1, kernel.passes + 1):
-                due = [place for place in reductions if kernel.stages[place] == stage]
-                self._pass(point, due, inner if stage == kernel.passes else [], stage)
-            self._perform(outer, point)
+            for stage, (reductions, effects) in enumerate(kernel.pass_schedule, 1):
+                self._pass(point, reductions, effects, stage)
+            self._perform(kernel.outer_effects, point)
 
-    def invariant(self, place: int) -> Value:
+    def invariant(self, index: int) -> Value:
         """The value of an instruction that is the same at all points."""
         point = Point()
-        self._evaluate(self._needed([place], point), point)
-        return point.values[place]
+        self._evaluate(self._needed([index], point), point)
+        return point.values[index]
 
     def _axes(self, reduced: bool) -> list[int]:
         axes = [axis for axis, flag in enumerate(self.kernel.reduced) if flag == reduced]
@@ -141,7 +136,7 @@ class Nest:
 
     def _has_long_rows(self) -> bool:
         kernel = self.kernel
-        if kernel.reduced[-1] or kernel.passes > 1 or kernel.accumulates:
+        if kernel.reduced[-1] or kernel.passes != 1 or kernel.accumulates:
             return False
         rows = max((kernel.blocks[axis] for axis in self._axes(reduced=True)[-1:]), default=0)
         return rows > ROWS_AT_ONCE and self.width < kernel.blocks[-1] <= LONGEST_ROW
@@ -166,17 +161,17 @@ class Nest:
     def _add_rows(
         self, kept: dict[int, Pointer], effects: list[int], wanted: list[int], point: Point
     ) -> None:
-        """Add all along the last reduced axis to each reduction's row of totals."""
+        """Accumulate the last reduced axis into each reduction's row of totals."""
         builder, down = self.builder, self._axes(reduced=True)[-1]
         with builder.loop(self.block.sizes[down], ROWS_AT_ONCE) as first:
             stop = builder.integer(first + ROWS_AT_ONCE).at_most(self.block.sizes[down])
             for strip in self._sweep([self.vector_axis], point, wanted):
-                places = {n: self._within(row, strip) for n, row in kept.items()}
-                totals = {n: builder.variable(self._read(at, strip)) for n, at in places.items()}
+                rows = {n: self._within(row, strip) for n, row in kept.items()}
+                totals = {n: builder.variable(self._read(at, strip)) for n, at in rows.items()}
                 with builder.loop(stop, start=first) as step:
                     self._add_up(totals, effects, wanted, strip.along(down, step))
                 for n, total in totals.items():
-                    self._write(places[n], total.value, strip)
+                    self._write(rows[n], total.value, strip)
 
     def _within(self, row: Pointer, point: Point) -> Pointer:
         return row + point.steps[self.vector_axis]
@@ -189,8 +184,8 @@ class Nest:
         self, totals: dict[int, Variable], effects: list[int], wanted: list[int], point: Point
     ) -> None:
         self._evaluate(wanted, point)
-        for place, total in totals.items():
-            op, dtype, (term,), _ = self.kernel.body[place]
+        for index, total in totals.items():
+            op, dtype, (term,), _ = self.kernel.body[index]
             before, value = total.value, point.values[term].spread(point.room)
             if self.kernel.reduced[-1]:
                 value = value.padded(before.lanes, identity_of(op, dtype), point.lanes)
@@ -206,58 +201,54 @@ class Nest:
         saved = self._worth_saving(wanted) if stage < self.kernel.passes else {}
         for point in self._sweep(self._axes(reduced=True), outer, wanted):
             self._add_up(totals, effects, wanted, point)
-            for place, row in saved.items():
-                self._write(self._within(row, point), point.values[place], point)
+            for index, row in saved.items():
+                self._write(self._within(row, point), point.values[index], point)
         self._rows |= saved
         for n, total in totals.items():
             value = _across_lanes(total.value, body[n].op) if across_lanes else total.value
             outer.values[n] = storage_types.rounded(value, body[n].dtype, self.machine)
 
-    def _worth_saving(self, places: Iterable[int]) -> dict[int, Pointer]:
-        """Room for a row of each costly value, so that later passes need not compute it again."""
+    def _worth_saving(self, indices: Iterable[int]) -> dict[int, Pointer]:
+        """Allocate a row for each costly value, so that later passes need not compute it again."""
         kernel = self.kernel
         if self._axes(reduced=True) != [self.vector_axis]:
             return {}
         costly = [
-            place
-            for place in places
-            if kernel.body[place].op in COSTLY
-            and kernel.is_inner(place)
-            and place not in self._rows
+            index
+            for index in indices
+            if kernel.body[index].op in COSTLY
+            and kernel.is_inner(index)
+            and index not in self._rows
         ]
         excess = max(0, len(self._rows) + len(costly) - MOST_SAVED_ROWS)
         return {
-            place: self.builder.allocate(widened(kernel.body[place].dtype), 1, kernel.extents[-1])
-            for place in costly[excess:]
+            index: self.builder.allocate(widened(kernel.body[index].dtype), 1, kernel.extents[-1])
+            for index in costly[excess:]
         }
 
     def _needed(self, roots: Iterable[int], point: Point) -> list[int]:
-        needed = set(roots)
-        for place in reversed(range(len(self.kernel.body))):
-            if place in needed and place not in point.values and place not in self._rows:
-                needed.update(self.kernel.body[place].args)
-        return sorted(needed)
+        return self.kernel.needed(roots, point.values.keys() | self._rows.keys())
 
-    def _evaluate(self, places: Iterable[int], point: Point) -> None:
+    def _evaluate(self, indices: Iterable[int], point: Point) -> None:
         """Compute those instructions that the loops entered so far determine."""
         entered = sum(1 << axis for axis in point.steps)
         everywhere = (1 << len(self.kernel.extents)) - 1
-        for place in places:
-            op, _, args, _ = self.kernel.body[place]
-            if place in point.values or self.kernel.varies[place] & ~entered:
+        for index in indices:
+            op, _, args, _ = self.kernel.body[index]
+            if index in point.values or self.kernel.varies[index] & ~entered:
                 continue
-            if place in self._rows:
-                point.values[place] = self._read(self._within(self._rows[place], point), point)
-            elif op == "product":
-                assert self.product is not None
-                point.values[place] = self._read(self.product(point), point)
-            elif op == "store" and place > self._stores_from and entered == everywhere:
-                self._store(place, point)
+            if index in self._rows:
+                point.values[index] = self._read(self._within(self._rows[index], point), point)
+            elif op == "matmul":
+                assert self.matmul is not None
+                point.values[index] = self._read(self.matmul(point), point)
+            elif op == "store" and index > self._stores_from and entered == everywhere:
+                self._store(index, point)
             elif op not in _NO_VALUE and all(arg in point.values for arg in args):
-                point.values[place] = self._value(place, point)
+                point.values[index] = self._value(index, point)
 
-    def _value(self, place: int, point: Point) -> Value:
-        op, dtype, args, attribute = instruction = self.kernel.body[place]
+    def _value(self, index: int, point: Point) -> Value:
+        op, dtype, args, attribute = instruction = self.kernel.body[index]
         operands = [point.values[arg] for arg in args]
         match op:
             case "constant":
@@ -310,17 +301,17 @@ class Nest:
 
     def _perform(self, effects: Sequence[int], point: Point) -> None:
         self._evaluate(self._needed(effects, point), point)
-        for place in effects:
-            if place not in point.values:
-                self._store(place, point)
+        for index in effects:
+            if index not in point.values:
+                self._store(index, point)
 
-    def _store(self, place: int, point: Point) -> None:
-        op, dtype, args, access = self.kernel.body[place]
+    def _store(self, index: int, point: Point) -> None:
+        op, dtype, args, access = self.kernel.body[index]
         value, *shift = (point.values[arg] for arg in args)
         if op == "accumulate":
             value = value + self._load(access, shift, point)
         start, stride = self._pointer(access, point), access.strides[-1]
-        value = point.values[place] = storage_types.to_memory(value, dtype, self.machine)
+        value = point.values[index] = storage_types.to_memory(value, dtype, self.machine)
         self._write(start + shift[0] if shift else start, value, point, stride)
 
     def _pointer(self, access: Access, point: Point) -> Pointer:
@@ -341,7 +332,7 @@ _NO_VALUE = EFFECTS | REDUCTIONS | {"operand"}
 
 
 def _across_lanes(vector: Value, reduction: str) -> Value:
-    """Combine a vector's lanes, half with half."""
+    """Reduce a vector's lanes to one value, pairwise."""
     lanes = vector.lanes
     while lanes > 1:
         lanes //= 2

@@ -1,7 +1,7 @@
-"""The tiled product that every matrix multiplication and convolution comes down to.
+"""The tiled matmul that every matrix multiplication and convolution comes down to.
 
-For one block: multiply each register tile's rows of the left factor, wherever they lie, with each
-panel of the right factor, which is packed first if it lies awkwardly. The sums go straight to
+For one block: multiply each register tile's rows of the left operand, wherever they lie, with each
+panel of the right operand, which is packed first if it lies awkwardly. The sums go straight to
 their destination, or to a scratch block from which the rest of the kernel reads them while they
 are still in the cache.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import product as combinations
+from itertools import product
 from math import prod
 from operator import mul
 
@@ -19,25 +19,25 @@ from mstrain.backends.cpu.codegen.loop_nest import Block, Point
 from mstrain.backends.cpu.codegen.prefetch import BlockFetcher, RegionFetcher, fetches_during
 from mstrain.backends.cpu.codegen.values import Integer, Value
 from mstrain.backends.cpu.schedule.matmul_tiling import Tiling
-from mstrain.compiler.kernel import Access, Depth
+from mstrain.compiler.kernel import Access, KDim
 from mstrain.core.shapes import ceil_div, dense_strides, row_major
 
 UNROLLED_STEPS = 4
 
 
 class Rows:
-    """Finds a tile's rows in a matrix that has these strides along the product's row axes."""
+    """Finds a tile's rows in a matrix that has these strides along the matmul's row axes."""
 
     def __init__(self, builder: Builder, tiling: Tiling, strides: Sequence[int]) -> None:
         self.builder, self.tiling = builder, tiling
-        rows = combinations(*map(range, tiling.row_sizes))
+        rows = product(*map(range, tiling.row_sizes))
         self.offsets = [sum(map(mul, row, strides)) for row in rows]
         self.step = self.offsets[1] if len(self.offsets) > 1 else 0
         is_even = all(offset == row * self.step for row, offset in enumerate(self.offsets))
         self.table = None if is_even else builder.table(self.offsets)
 
     def of_tile(self, corner: Pointer, first: Integer, count: Integer) -> list[Pointer]:
-        """A tile that overhangs the `count` rows of its block repeats the last of them."""
+        """Return each row's address. Rows beyond the block's `count` repeat its last row."""
         height = self.tiling.tile.rows
         if self.tiling.is_regular:
             start = corner + self._offset(first)
@@ -49,8 +49,8 @@ class Rows:
         return self.table[row] if self.table else row * self.step
 
 
-class TiledProduct:
-    """Make one before the loop over tasks, and call `emit` inside it."""
+class TiledMatmul:
+    """Emits a tiled matmul. Create it before the loop over tasks, and call `emit` inside that."""
 
     def __init__(
         self,
@@ -62,84 +62,84 @@ class TiledProduct:
     ) -> None:
         self.fetcher = fetcher
         self.builder, self.tiling, self.arguments = builder, tiling, arguments
-        self.product, self.tile = product, _ = tiling.product, tiling.tile
-        self.scratch = scratch.of(product.dtype)
+        self.matmul, self.tile = matmul, _ = tiling.matmul, tiling.tile
+        self.scratch = scratch.of(matmul.dtype)
         self.packed = self.scratch + tiling.packed_at
         self.last_packed = builder.variable(-1)
         sizes = (*tiling.row_sizes, tiling.columns)
         self.scratch_strides = dense_strides(sizes, row_major(len(sizes)))[:-1]
-        self.left_rows = Rows(builder, tiling, self._along_rows(product.left))
+        self.left_rows = Rows(builder, tiling, self._along_rows(matmul.left))
         kept = tiling.destination
         strides = self._along_rows(kept.access) if kept else self.scratch_strides
         self.sum_rows = Rows(builder, tiling, strides)
 
     def emit(self, block: Block, next_block: Block, continues: Integer = 0) -> None:
-        """The block's sums. If `continues` is positive, they are added to the destination's."""
-        product, kept = self.product, self.tiling.destination
-        left, right = self._corner(product.left, block), self._corner(product.right, block)
+        """Emit the block's sums. If `continues` is positive, add them to the destination's."""
+        matmul, kept = self.matmul, self.tiling.destination
+        left, right = self._corner(matmul.left, block), self._corner(matmul.right, block)
         sums = self._corner(kept.access, block) if kept else self.scratch
-        for starts, depths in self._depth_blocks(product.depths, self.tiling.depth_blocks):
-            source = right + dot(starts, [depth.right for depth in depths])
+        for starts, k_dims in self._k_blocks(matmul.k_dims, self.tiling.k_blocks):
+            source = right + dot(starts, [dim.right for dim in k_dims])
             if isinstance(self.fetcher, BlockFetcher):
                 self.fetcher.look_ahead(self.arguments, block, next_block, starts)
             panel_step = 1
             if self.tiling.packs:
                 with self._unless_packed(block, starts):
-                    self._pack(source, depths, block.sizes[-1])
-                source, panel_step = self.packed, prod(depth.extent for depth in depths)
-                packed_steps = _packed_steps(depths, self.tile.width)
-                depths = [depth._replace(right=step) for depth, step in packed_steps]
-            factors = left + dot(starts, [depth.left for depth in depths]), source
+                    self._pack(source, k_dims, block.sizes[-1])
+                source, panel_step = self.packed, prod(dim.extent for dim in k_dims)
+                packed_steps = _packed_steps(k_dims, self.tile.width)
+                k_dims = [dim._replace(right=step) for dim, step in packed_steps]
+            factors = left + dot(starts, [dim.left for dim in k_dims]), source
             begun = dot(starts, [1] * len(starts), continues)
-            self._multiply(factors, sums, _joined(depths), panel_step, block, begun)
+            self._multiply(factors, sums, _joined(k_dims), panel_step, block, begun)
 
     def result(self, point: Point) -> Pointer:
-        """Where the product at a point of the block lies, if there is no destination."""
-        row = dot([point.steps[axis] for axis in self.product.row_axes], self.scratch_strides)
-        return self.scratch + (row + point.steps[len(self.product.extents) - 1])
+        """Where the matmul at a point of the block lies, if there is no destination."""
+        row = dot([point.steps[axis] for axis in self.matmul.row_axes], self.scratch_strides)
+        return self.scratch + (row + point.steps[len(self.matmul.extents) - 1])
 
     def _along_rows(self, access: Access) -> list[int]:
-        return [access.strides[axis] for axis in self.product.row_axes]
+        return [access.strides[axis] for axis in self.matmul.row_axes]
 
     def _corner(self, access: Access, block: Block) -> Pointer:
-        start = self.arguments[int(access.buffer)].of(self.product.dtype)
+        start = self.arguments[int(access.buffer)].of(self.matmul.dtype)
         return start + dot(block.origin, access.strides, access.offset)
 
-    def _depth_blocks(
-        self, depths: Sequence[Depth], sizes: Sequence[int]
-    ) -> Iterator[tuple[list[Integer], list[Depth]]]:
-        """Loop over blocks of the depths, yielding where each starts and its own extents."""
-        if not depths:
+    def _k_blocks(
+        self, k_dims: Sequence[KDim], sizes: Sequence[int]
+    ) -> Iterator[tuple[list[Integer], list[KDim]]]:
+        """Loop over blocks of the K dimensions, yielding where each starts and its own extents."""
+        if not k_dims:
             yield [], []
             return
-        for start, extent in self.builder.strips(depths[0].extent, sizes[0]):
-            for starts, inner in self._depth_blocks(depths[1:], sizes[1:]):
-                yield [start, *starts], [depths[0]._replace(extent=extent), *inner]
+        for start, extent in self.builder.strips(k_dims[0].extent, sizes[0]):
+            for starts, inner in self._k_blocks(k_dims[1:], sizes[1:]):
+                yield [start, *starts], [k_dims[0]._replace(extent=extent), *inner]
 
     @contextmanager
     def _unless_packed(self, block: Block, starts: Sequence[Integer]) -> Iterator[None]:
-        """Consecutive tasks often share their right factor, which is then packed only once."""
-        product = self.product
-        corner = [0 if axis in product.row_axes else at for axis, at in enumerate(block.origin)]
-        extents = (*product.extents, *(depth.extent for depth in product.depths))
+        """Skip packing if the previous task packed the same block of the right operand."""
+        matmul = self.matmul
+        corner = [0 if axis in matmul.row_axes else at for axis, at in enumerate(block.origin)]
+        extents = (*matmul.extents, *(dim.extent for dim in matmul.k_dims))
         number = dot([*corner, *starts], dense_strides(extents, row_major(len(extents))))
         with self.builder.when(self.last_packed.value.differs(number)):
             yield
             self.last_packed.value = self.builder.integer(number)
 
     @contextmanager
-    def _loops(self, depths: Sequence[Depth]) -> Iterator[list[Integer]]:
+    def _loops(self, k_dims: Sequence[KDim]) -> Iterator[list[Integer]]:
         with ExitStack() as loops:
-            yield [loops.enter_context(self.builder.loop(depth.extent)) for depth in depths]
+            yield [loops.enter_context(self.builder.loop(dim.extent)) for dim in k_dims]
 
-    def _pack(self, source: Pointer, depths: Sequence[Depth], columns: Integer) -> None:
-        """Copy to [panel][depth][column], filling the last vector up with zeros."""
-        lanes, width, stride = self.tile.lanes, self.tile.width, self.product.right.strides[-1]
-        axes = _joined([Depth(d.extent, d.right, step) for d, step in _packed_steps(depths, width)])
-        panel_size = prod(depth.extent for depth in depths) * width
-        rest = self.product.extents[-1] % lanes
+    def _pack(self, source: Pointer, k_dims: Sequence[KDim], columns: Integer) -> None:
+        """Copy to [panel][k][column], filling the last vector up with zeros."""
+        lanes, width, stride = self.tile.lanes, self.tile.width, self.matmul.right.strides[-1]
+        axes = _joined([KDim(d.extent, d.right, step) for d, step in _packed_steps(k_dims, width)])
+        panel_size = prod(dim.extent for dim in k_dims) * width
+        rest = self.matmul.extents[-1] % lanes
 
-        def places(steps: Sequence[Integer], column: Integer) -> tuple[Pointer, Pointer]:
+        def addresses(steps: Sequence[Integer], column: Integer) -> tuple[Pointer, Pointer]:
             read = dot(steps, [axis.left for axis in axes[: len(steps)]], column * stride)
             written = dot(steps, [axis.right for axis in axes[: len(steps)]], column % width)
             return source + read, self.packed + (written + column // width * panel_size)
@@ -147,13 +147,13 @@ class TiledProduct:
         if stride == 1 or axes[-1].left != 1:
             with self._loops(axes) as steps:
                 for column, count in self.builder.strips(columns, lanes, rest):
-                    read, written = places(steps, column)
+                    read, written = addresses(steps, column)
                     written.store(read.load(count, stride).padded(lanes, 0))
             return
         for column, count in self.builder.strips(columns, lanes, rest):
             with self._loops(axes[:-1]) as steps:
                 for step, length in self.builder.strips(axes[-1].extent, lanes):
-                    read, written = places([*steps, step], column)
+                    read, written = addresses([*steps, step], column)
                     square = [
                         (read + n * stride).load(length).padded(lanes, 0) for n in range(count)
                     ]
@@ -165,42 +165,42 @@ class TiledProduct:
         self,
         factors: tuple[Pointer, Pointer],
         sums: Pointer,
-        axes: list[Depth],
+        axes: list[KDim],
         panel_step: int,
         block: Block,
         begun: Integer,
     ) -> None:
         builder, tile, (left, right) = self.builder, self.tile, factors
         rows: Integer = 1
-        for axis in self.product.row_axes:
+        for axis in self.matmul.row_axes:
             rows = rows * block.sizes[axis]
         with builder.loop(rows, tile.rows) as first:
             starts = self.left_rows.of_tile(left, first, rows)
             with builder.loop(block.sizes[-1], tile.width) as column:
-                places = [
+                targets = [
                     row + vector * tile.lanes
                     for row in self.sum_rows.of_tile(sums + column, first, rows)
                     for vector in range(tile.vectors)
                 ]
-                totals = [builder.variable(self._zeros()) for _ in places]
+                totals = [builder.variable(self._zeros()) for _ in targets]
                 if self.fetcher:
                     self.fetcher.before_tile()
                 self._accumulate(totals, starts, right + column * panel_step, axes)
                 # Earlier sums come last: terms added to them one by one would be rounded away.
                 if not (isinstance(begun, int) and begun == 0):
                     with builder.when(builder.integer(begun) > 0):
-                        for total, place in zip(totals, places, strict=True):
-                            total.value += place.load(tile.lanes)
-                for total, place in zip(totals, places, strict=True):
-                    place.store(total.value)
+                        for total, target in zip(totals, targets, strict=True):
+                            total.value += target.load(tile.lanes)
+                for total, target in zip(totals, targets, strict=True):
+                    target.store(total.value)
 
     def _accumulate(
-        self, totals: list[Variable], rows: list[Pointer], panel: Pointer, axes: list[Depth]
+        self, totals: list[Variable], rows: list[Pointer], panel: Pointer, axes: list[KDim]
     ) -> None:
         """The innermost loops: each step adds one column of the rows times one row of the panel."""
         *outer, inner = axes
         lanes, vectors = self.tile.lanes, self.tile.vectors
-        multiply_add = Value.multiply_add_pairs if self.product.is_paired else Value.multiply_add
+        multiply_add = Value.multiply_add_pairs if self.matmul.is_paired else Value.multiply_add
         unrolled = ceil_div(inner.extent, ceil_div(inner.extent, UNROLLED_STEPS + 1))
         unrolled = unrolled if inner.extent % unrolled == 0 else UNROLLED_STEPS
         with self._loops(outer) as steps:
@@ -225,29 +225,29 @@ class TiledProduct:
                     total.value = value
 
     def _zeros(self) -> Value:
-        return self.builder.constant(0, self.product.dtype, self.tile.lanes)
+        return self.builder.constant(0, self.matmul.dtype, self.tile.lanes)
 
 
-def _packed_steps(depths: Sequence[Depth], width: int) -> Iterator[tuple[Depth, int]]:
-    """Each depth with its stride in a packed panel."""
-    extents = tuple(depth.extent for depth in depths)
+def _packed_steps(k_dims: Sequence[KDim], width: int) -> Iterator[tuple[KDim, int]]:
+    """Pair each K dimension with its stride in a packed panel."""
+    extents = tuple(dim.extent for dim in k_dims)
     steps = dense_strides(extents, row_major(len(extents)))
-    return zip(depths, (step * width for step in steps), strict=True)
+    return zip(k_dims, (step * width for step in steps), strict=True)
 
 
-def _joined(axes: Sequence[Depth]) -> list[Depth]:
-    """The fewest loops, but at least one, that walk both strides of `axes`."""
-    joined: list[Depth] = []
+def _joined(axes: Sequence[KDim]) -> list[KDim]:
+    """Merge the axes into as few loops as both strides allow, and at least one."""
+    joined: list[KDim] = []
     for extent, left, right in axes:
         if joined and joined[-1][1:] == (left * extent, right * extent):
             extent *= joined.pop().extent
         if extent > 1:
-            joined.append(Depth(extent, left, right))
-    return joined or [Depth(1, 0, 0)]
+            joined.append(KDim(extent, left, right))
+    return joined or [KDim(1, 0, 0)]
 
 
 def _transposed(square: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks, for each size of block in turn."""
+    """Transpose a square of vectors, by swapping off-diagonal blocks of each size."""
     size = len(square)
     for bit in (1 << power for power in range(size.bit_length() - 1)):
         low = [size + lane - bit if lane & bit else lane for lane in range(size)]

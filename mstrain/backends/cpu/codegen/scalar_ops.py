@@ -1,4 +1,4 @@
-"""How each scalar operation of the kernel IR is written for the CPU."""
+"""The CPU's code generation table for the kernel IR's scalar operations."""
 
 from __future__ import annotations
 
@@ -15,23 +15,10 @@ def _keeping_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, V
     return lambda a, b: b.differs(b).choose(b, extreme(a, b)) if a.is_float else extreme(a, b)
 
 
-def _floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """NumPy's quotient and remainder. Integer division by zero gives 0 instead of trapping."""
-    if a.is_float:
-        remainder = a.remainder(b)
-        quotient = b.equals(0).choose(a / b, ((a - remainder) / b).intrinsic("rint"))
-    else:
-        traps = b.equals(0) | b.equals(-1) if b.is_signed else b.equals(0)
-        divisor = traps.choose(1, b)
-        quotient, remainder = traps.choose(a * b, a / divisor), a.remainder(divisor)
-    overshot = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
-    return overshot.choose(quotient - 1, quotient), overshot.choose(remainder + b, remainder)
-
-
-def _shift_right(a: Value, b: Value) -> Value:
-    bits = 8 * a.dtype.itemsize
-    everything = (a >> (bits - 1)) >> 1
-    return ((b >= 0) & (b < bits)).choose(a >> (b & (bits - 1)), everything)
+def _divide_integers(a: Value, b: Value) -> Value:
+    """The unused lanes of a vector may hold any divisor, also one that would trap."""
+    traps = b.equals(0) | b.equals(-1) if b.is_signed else b.equals(0)
+    return a / traps.choose(1, b)
 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -53,8 +40,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "mul": operator.mul,
     "multiply_add": Value.multiply_add,
     "div": operator.truediv,
-    "floor_div": lambda a, b: _floor_divide(a, b)[0],
-    "mod": lambda a, b: _floor_divide(a, b)[1],
+    "c_div": _divide_integers,
+    "c_fmod": Value.remainder,
     "power": vector_math.power,
     "maximum": _keeping_nan(Value.at_least),
     "minimum": _keeping_nan(Value.at_most),
@@ -65,7 +52,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
-    "shift_right": _shift_right,
+    "c_shift": operator.rshift,
     "where": Value.choose,
     "pair": lambda low, high: low.bits_as(uint32) >> 16 | high.bits_as(uint32),
 }

@@ -45,7 +45,7 @@ def from_memory(stored: Value, dtype: DType, machine: Machine) -> Value:
 
 
 def to_memory(value: Value, dtype: DType, machine: Machine) -> Value:
-    """`value` must already be rounded to `dtype`."""
+    """Convert to the dtype's form in memory. `value` must be rounded to `dtype` already."""
     if dtype == bfloat16:
         value = value.bits_as(uint32) >> 16
     elif dtype == float16 and machine.converts_float16:

@@ -12,7 +12,7 @@ from mstrain.core.dtypes import DType, bool_, float16, float32, float64, int16
 
 Number: TypeAlias = "Value | int | float"
 Integer: TypeAlias = "Value | int"
-"""Known while emitting, or only when the code runs. Arithmetic works on both."""
+"""An integer known at compile time or at run time. Arithmetic works on both."""
 
 I32 = ir.IntType(32)
 _FLOAT_TYPES = {float16: ir.HalfType(), float32: ir.FloatType(), float64: ir.DoubleType()}
@@ -38,14 +38,14 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
 
 
 def constant(llvm: Any, number: Any, dtype: DType, lanes: int = 1) -> Value:
-    spelt = float(number).hex() if dtype.kind == "f" else int(number)  # keeps -0.0 apart from 0.0
-    return Value(llvm, _constant(spelt, dtype, lanes), dtype, lanes)
+    literal = float(number).hex() if dtype.kind == "f" else int(number)  # keeps -0.0 apart from 0.0
+    return Value(llvm, _constant(literal, dtype, lanes), dtype, lanes)
 
 
 @lru_cache(maxsize=4096)
-def _constant(spelt: str | int, dtype: DType, lanes: int) -> Any:
+def _constant(literal: str | int, dtype: DType, lanes: int) -> Any:
     scalar = ir.Constant(
-        llvm_type(dtype), float.fromhex(spelt) if isinstance(spelt, str) else spelt
+        llvm_type(dtype), float.fromhex(literal) if isinstance(literal, str) else literal
     )
     return scalar if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [scalar] * lanes)
 
@@ -73,7 +73,7 @@ class Value:
         return Value(self.llvm, raw, self.dtype if dtype is None else dtype, self.lanes)
 
     def beside(self, *others: Number) -> list[Value]:
-        """This value and the others, all with the same number of lanes."""
+        """Broadcast this value and the others to the same number of lanes."""
         lanes = max(each.lanes for each in (self, *others) if isinstance(each, Value))
         return [
             each.spread(lanes)
@@ -85,11 +85,11 @@ class Value:
     # Lanes
 
     def spread(self, lanes: int) -> Value:
-        """A scalar in every lane. A vector that has those lanes already stays as it is."""
+        """Broadcast a scalar. A vector that has those lanes already stays as it is."""
         return self if lanes == self.lanes else self.shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The given lanes of this vector followed by `other`."""
+        """Pick lanes from the concatenation of this vector and `other`."""
         if len(picks) == 1 and other is None:
             raw = (
                 self.llvm.extract_element(self.raw, _lane(picks[0])) if self.lanes > 1 else self.raw
@@ -101,7 +101,7 @@ class Value:
         return Value(self.llvm, raw, self.dtype, len(picks))
 
     def padded(self, lanes: int, fill: float, kept: int | None = None) -> Value:
-        """A longer vector, with `fill` after the lanes that are kept: by default, all."""
+        """Extend the vector, with `fill` after the first `kept` lanes: by default, after all."""
         kept = kept or self.lanes
         if lanes == kept:
             return self
@@ -139,14 +139,14 @@ class Value:
         return self if _is(other, 1) else self._binary("fmul", "mul", "mul", other)
 
     def __truediv__(self, other: Number) -> Value:
-        """For integers, the quotient rounded towards zero."""
+        """Divide. An integer quotient is rounded towards zero."""
         return self._binary("fdiv", "sdiv", "udiv", other)
 
     def __rtruediv__(self, other: Number) -> Value:
         return self.beside(other)[1] / self
 
     def remainder(self, other: Number) -> Value:
-        """What division rounded towards zero leaves."""
+        """Return C's remainder, which has the sign of the dividend."""
         return self._binary("frem", "srem", "urem", other)
 
     def __floordiv__(self, other: Integer) -> Value:
@@ -252,7 +252,7 @@ class Value:
         return self.like(getattr(self.llvm, method)(self.raw, llvm_type(dtype, self.lanes)), dtype)
 
     def to_bfloat16_bits(self) -> Value:
-        """Only for whole vectors on a processor that has the instruction."""
+        """Convert to bfloat16 natively. This needs whole vectors and AVX512-BF16."""
         narrow = self.llvm.fptrunc(self.raw, ir.VectorType(_BFloatType(), self.lanes))
         return self.like(self.llvm.bitcast(narrow, llvm_type(int16, self.lanes)), int16)
 
@@ -271,7 +271,7 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        """How the names of intrinsics spell this type."""
+        """The suffix that names this type in an intrinsic."""
         scalar = f"{'f' if self.is_float else 'i'}{8 * self.dtype.itemsize}"
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 

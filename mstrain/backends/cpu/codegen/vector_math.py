@@ -122,9 +122,9 @@ def _less_whole(x: Value) -> Value:
     return x - x.intrinsic("rint")
 
 
-def _sine_of_turns(turns: Value) -> Value:
-    size = turns.intrinsic("fabs")
-    angle = (size.at_most(0.5 - size).intrinsic("copysign", turns) * math.tau).to(float32)
+def _sine_of_turns(iterations: Value) -> Value:
+    size = iterations.intrinsic("fabs")
+    angle = (size.at_most(0.5 - size).intrinsic("copysign", iterations) * math.tau).to(float32)
     square = angle * angle
     return (angle * square).multiply_add(_polynomial(square, SINE_SERIES), angle)
 

@@ -1,7 +1,7 @@
 """Products of bfloat16 on processors that multiply two pairs of them in each 32-bit lane.
 
-Both factors are first packed two to a word along a summed axis. The tiled product then moves
-words as if they were float32, over half the depth.
+Both operands are first packed two to a word along a summed axis. The tiled matmul then moves
+words as if they were float32, over half of K.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from mstrain.core.shapes import Spec, with_size
 from mstrain.core.tensor import Tensor
 
 FEWEST_USES = 32
-"""Of each element of a factor, and terms of each sum. With fewer, packing does not pay."""
+"""Packing pays only if each element is used this often, and each sum has this many terms."""
 
 
 class Pair(Primitive):
@@ -56,8 +56,8 @@ def contract(left: Tensor, right: Tensor, labels: Equation, lanes: int) -> Tenso
 
 
 def _paired(x: Tensor, axis: int, lanes: int) -> Tensor:
-    """Partners lie a vector apart, or else half the axis, so that both are read as vectors."""
-    x = p.pad.around(x, (0, x.shape[axis] % 2), *[(0, 0)] * (x.ndim - axis - 1))
+    """Pair elements that lie a vector apart, or half the axis, so that both load as vectors."""
+    x = p.pad.along(x, axis, 0, x.shape[axis] % 2)
     half = x.shape[axis] // 2
     runs = x.reshape(with_size(x.shape, axis, -1, 2, half if half % lanes else lanes))
     low, high = (runs[(slice(None),) * (axis + 1) + (n,)] for n in range(2))

@@ -81,9 +81,9 @@ def conv_input_grad(
 
 
 def _folding_pays(made: Shape, given: Shape, weight: Shape, lanes: int) -> bool:
-    """Whether to make a whole window of each given pixel, and then add the windows up.
+    """Whether to compute a whole window from each input pixel and add the windows up (col2im).
 
-    That fills the vectors where the image that is made has few channels.
+    That fills the vectors when the result has few channels.
     """
     taps = prod(weight[2:])
     windows = _products((given[0], taps * made[1], *given[2:]), given[1], lanes)
@@ -93,7 +93,7 @@ def _folding_pays(made: Shape, given: Shape, weight: Shape, lanes: int) -> bool:
 
 
 def _products(image: Shape, terms: int, lanes: int) -> int:
-    """The multiply-adds of whole vectors that give each element of the image so many terms."""
+    """Count the vector multiply-adds for an image whose elements each sum `terms` terms."""
     return prod(image[2:]) * ceil_div(image[1], lanes) * terms
 
 
@@ -104,7 +104,7 @@ def _has_mirror(weight: Shape, geometry: Geometry) -> bool:
 
 
 def _opposite(weight: Shape, geometry: Geometry) -> Geometry:
-    """Of the convolution that leads from the output back to the input, if there is no stride."""
+    """Return the geometry of the transposed convolution, for one without a stride."""
     top, left = (
         ((size - 1) * dilation - before, (size - 1) * dilation - after)
         for size, dilation, (before, after) in zip(

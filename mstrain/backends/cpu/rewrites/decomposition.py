@@ -27,7 +27,7 @@ def decomposed(primitive: Primitive, machine: Machine) -> Rule | None:
     if primitive in PASSES:
         return partial(_convolution, primitive, machine)
     if primitive is p.contract:
-        return partial(_product, machine)
+        return partial(_matmul, machine)
     return sum_of_deviations if primitive is p.reduce_sum else None
 
 
@@ -41,7 +41,7 @@ def _convolution(
     return PASSES[primitive](machine, first, second, **params)
 
 
-def _product(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
+def _matmul(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
     labels = Equation.parse(equation)
     sizes = labels.sizes(left.shape, right.shape)
     counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
@@ -64,7 +64,7 @@ def _widened(primitive: Primitive, *inputs: Tensor, **params: Any) -> Tensor:
 def _multiply_and_sum(
     left: Tensor, right: Tensor, labels: Equation, sizes: dict[str, int]
 ) -> Tensor:
-    """For products in which no value is used by a whole tile, such as depthwise convolution."""
+    """Multiply elementwise and sum, where no tile could reuse a value, as in depthwise layers."""
     order, shape = labels.result + labels.summed, [sizes[label] for label in labels.result]
 
     def arranged(x: Tensor, own: str) -> Tensor:

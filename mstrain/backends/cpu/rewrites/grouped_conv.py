@@ -16,17 +16,17 @@ from mstrain.core.tensor import Tensor
 
 class JoinedGroups(NamedTuple):
     members: int
-    """How many groups make one. The last is filled up with empty ones."""
+    """How many groups are joined into one. The last joined group is padded with empty ones."""
     outputs: int
-    """Channels, of one member."""
+    """The output channels of one original group."""
     weight: Shape
-    """Before joining."""
+    """The weight's shape before joining."""
     geometry: Geometry
-    """After joining."""
+    """The geometry after joining."""
 
     @staticmethod
     def of(weight: Shape, geometry: Geometry, lanes: int) -> JoinedGroups | None:
-        """None for wide groups, and for those of one channel, which need no product."""
+        """Return None for wide groups, and for groups of one channel, which need no matmul."""
         if geometry.direct:  # a zero weight times another group's NaN or infinity would be NaN
             return None
         outputs = weight[0] // geometry.groups
@@ -60,8 +60,7 @@ class JoinedGroups(NamedTuple):
         return self._all * self.outputs, self.members * self.weight[1], *self.weight[2:]
 
     def _filled(self, x: Tensor, axis: int, per_member: int) -> Tensor:
-        missing = self._all * per_member - x.shape[axis]
-        return p.pad.around(x, (0, missing), *[(0, 0)] * (3 - axis))
+        return p.pad.along(x, axis, 0, self._all * per_member - x.shape[axis])
 
     def _spread(self, weight: Tensor) -> Tensor:
         return self._diagonal(self._filled(weight, 0, self.outputs), 1).reshape(self._wide_shape)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval, polyvander
 
 from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.schedule import cost_model as cost
 from mstrain.compiler.lowering.winograd_transform import Matrix, transform, transposed
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import HALVES, Array, DType
@@ -36,16 +37,9 @@ NODES = {
 """Where the polynomials are evaluated, beside infinity. These are exact in binary, and about a
 third as inaccurate as 1 and 2. More nodes would lose too many digits in float32."""
 MOST_POINTS = 9
-"""Along one axis. The transforms are unrolled over the square of this."""
+"""The most points along one axis. The transforms are unrolled over the square of this."""
 LARGEST_TRANSPOSED = 64 * 64
 """Larger filters are transposed while they are packed, which is kinder to the cache."""
-
-# A rough model of a core, in cycles. It only has to rank choices.
-TRANSFORMING = 0.1
-"""For each byte of the transformed input or output."""
-SPREADING = 0.4
-"""For each byte of the transformed filters, which are too large for the core's own cache."""
-OVERHEAD = 150_000
 
 
 class Scheme(NamedTuple):
@@ -88,8 +82,8 @@ def schemes_for(
 
     def cycles(schemes: Sequence[Scheme]) -> float:
         tiles = made[0] * prod(map(ceil_div, made[2:], (scheme.tile for scheme in schemes)))
-        moved = tiles * (round_up(summed, lanes) + columns) * TRANSFORMING
-        moved += summed * columns * SPREADING
+        moved = tiles * (round_up(summed, lanes) + columns) * cost.WINOGRAD_IMAGE
+        moved += summed * columns * cost.WINOGRAD_FILTERS
         products = tiles * summed * columns / lanes / 2
         return prod(scheme.points for scheme in schemes) * (products + moved * dtype.itemsize)
 
@@ -97,11 +91,11 @@ def schemes_for(
     choices = [schemes_along(taps, stride, before, backward) for taps, stride, (before, _) in axes]
     best = min(product(*choices), key=cycles, default=None)
     direct = output[0] * prod(output[2:]) * prod(weight[1:]) * ceil_div(weight[0], lanes) / 2
-    return best if best and cycles(best) + OVERHEAD < direct else None
+    return best if best and cycles(best) + cost.WINOGRAD_OVERHEAD < direct else None
 
 
 def convolve(x: Tensor, weight: Tensor, schemes: Sequence[Scheme], shape: Shape) -> Tensor:
-    """The image of `shape` from `x` and a weight of (its channels, channels of x, taps...)."""
+    """Convolve `x` to an image of `shape`, with a weight of (out, in, taps...)."""
     return _untiled(_windows(x, schemes, shape), _spread(weight, schemes), "cabo", schemes, shape)
 
 
@@ -127,7 +121,7 @@ def weight_grad(x: Tensor, y: Tensor, schemes: Sequence[Scheme]) -> Tensor:
 
 
 def _windows(x: Tensor, schemes: Sequence[Scheme], made: Shape) -> Tensor:
-    """The transformed windows from which an image of shape `made` is made, as nhwabc."""
+    """Transform the input windows for a result of shape `made`. They are laid out as nhwabc."""
     margins = []
     for size, wanted, scheme in zip(x.shape[2:], made[2:], schemes, strict=True):
         last = scheme.start + (ceil_div(wanted, scheme.tile) - 1) * scheme.step
@@ -203,7 +197,7 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
     if outputs == 1:
         return np.eye(taps), np.eye(taps), np.ones((taps, 1))
     nodes = np.array(NODES[outputs + taps - 2], float)
-    others = [np.delete(nodes, place) for place in range(len(nodes))]
+    others = [np.delete(nodes, index) for index in range(len(nodes))]
     inputs = [*(np.append(polyfromroots(roots), 0) for roots in others), polyfromroots(nodes)]
     scales = [[polyval(node, row)] for node, row in zip(nodes, inputs, strict=False)]
     return (

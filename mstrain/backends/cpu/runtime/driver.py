@@ -20,9 +20,9 @@ from mstrain.backends.cpu.schedule.blocking import TASKS_PER_THREAD
 from mstrain.core.dtypes import int32, int64, uint8
 
 LINE = 2 * CACHE_LINE // int64.itemsize
-"""In words. Cores fetch lines in pairs, so what different threads write lies this far apart."""
+"""Words between data that different threads write, since cores fetch cache lines in pairs."""
 MOST_ARGUMENTS = 1024
-"""Of one kernel."""
+"""The most arguments that one kernel may have."""
 PLAIN_NUMBER = -1
 SPINS_BEFORE_YIELD = 128
 SPINS_BEFORE_SLEEP = 20_000
@@ -50,7 +50,7 @@ class Own(IntEnum):
     LOCK = 2
 
 
-class Table(IntEnum):
+class TableWord(IntEnum):
     """Words of a program. The first of its arrays is the arena, which starts with the scratch."""
 
     STEPS = 0
@@ -60,24 +60,24 @@ class Table(IntEnum):
     FIRST_STEP = 3
 
 
-class Chain(IntEnum):
+class ChainWord(IntEnum):
     """Words of a chain's table, which is the first argument of its step."""
 
     STEPS = 0
-    TURNS = 1
+    ITERATIONS = 1
     POSITION_AT = 2
-    """Where in the thread's scratch the task and the turn are kept for kernels to read."""
+    """Where in the thread's scratch the task and the iteration are kept for kernels to read."""
     FIRST_STEP = 3
 
 
-class Step(IntEnum):
+class StepWord(IntEnum):
     """Words of a step. Those of each argument follow."""
 
     FUNCTION = 0
     TASKS = 1
     ARGUMENT_COUNT = 2
     NANOSECONDS = 3
-    """Grows as a step of a timed chain runs."""
+    """The time that a step of a timed chain has taken so far."""
     FIRST_ARGUMENT = 4
 
 
@@ -88,8 +88,8 @@ class Argument(IntEnum):
     In a chain, PLAIN_NUMBER makes the argument its offset alone.
     """
     OFFSET = 1
-    PER_TURN = 2
-    """Bytes for each turn of a chain, or each repeat of a program."""
+    PER_ITERATION = 2
+    """Bytes for each iteration of a chain, or each repeat of a program."""
     PER_TASK = 3
 
 
@@ -98,44 +98,49 @@ def emit_run(machine: Machine, module: Any, name: str) -> None:
     with Builder(module, name, "pppi") as builder, _flushing_denormals(builder, machine):
         shared, table, arrays, repeats = builder.parameters
         scratch = _data(arrays, 0)
-        arguments = (scratch + table[Table.ARGUMENTS_AT]).of(int64)
-        first_step = table + Table.FIRST_STEP
+        arguments = (scratch + table[TableWord.ARGUMENTS_AT]).of(int64)
+        first_step = table + TableWord.FIRST_STEP
         with (
             builder.loop(repeats) as repeat,
-            _steps(builder, first_step, table[Table.STEPS]) as step,
+            _steps(builder, first_step, table[TableWord.STEPS]) as step,
         ):
             with _arguments(builder, step) as (n, words):
-                moved = words[Argument.OFFSET] + words[Argument.PER_TURN] * repeat
+                moved = words[Argument.OFFSET] + words[Argument.PER_ITERATION] * repeat
                 arguments[n] = _data(arrays, words[Argument.SOURCE]).address() + moved
-            alone = step[Step.TASKS].at_most(shared[Shared.THREADS]).equals(1)
+            alone = step[StepWord.TASKS].at_most(shared[Shared.THREADS]).equals(1)
             with builder.when(alone):
-                builder.call(step[Step.FUNCTION], arguments, 0, step[Step.TASKS], scratch)
+                builder.call(step[StepWord.FUNCTION], arguments, 0, step[StepWord.TASKS], scratch)
             with builder.when(alone.equals(0)):
                 shared[Shared.STEP], shared[Shared.ARGUMENTS] = step.address(), arguments.address()
                 shared[Shared.SCRATCH] = scratch.address()
-                shared[Shared.SCRATCH_BYTES] = table[Table.SCRATCH_BYTES]
-                _share(builder, machine, shared, step[Step.TASKS])
+                shared[Shared.SCRATCH_BYTES] = table[TableWord.SCRATCH_BYTES]
+                _share(builder, machine, shared, step[StepWord.TASKS])
 
 
 def emit_chain(machine: Machine, module: Any, name: str, timed: bool = False) -> None:
-    """A kernel's function that, for each turn of each task, calls all of a chain's kernels."""
+    """A kernel's function that, for each iteration of each task, calls all of a chain's kernels."""
     with Builder(module, name, "piip") as builder:
         outer, first, end, scratch = builder.parameters
         chain, arguments = outer.follow(), builder.allocate(int64, count=MOST_ARGUMENTS)
-        position = (scratch.of(uint8) + chain[Chain.POSITION_AT]).of(int64)
-        with builder.loop(end, start=first) as task, builder.loop(chain[Chain.TURNS]) as turn:
-            position[0], position[1] = task, turn
-            with _steps(builder, chain + Chain.FIRST_STEP, chain[Chain.STEPS]) as step:
+        position = (scratch.of(uint8) + chain[ChainWord.POSITION_AT]).of(int64)
+        with (
+            builder.loop(end, start=first) as task,
+            builder.loop(chain[ChainWord.ITERATIONS]) as iteration,
+        ):
+            position[0], position[1] = task, iteration
+            with _steps(builder, chain + ChainWord.FIRST_STEP, chain[ChainWord.STEPS]) as step:
                 with _arguments(builder, step) as (n, words):
                     source = words[Argument.SOURCE]
                     start = (source > 0).choose(outer[source.at_least(0)], scratch.address())
                     start = source.equals(PLAIN_NUMBER).choose(0, start)
-                    moved = words[Argument.PER_TASK] * task + words[Argument.PER_TURN] * turn
+                    moved = (
+                        words[Argument.PER_TASK] * task + words[Argument.PER_ITERATION] * iteration
+                    )
                     arguments[n] = start + words[Argument.OFFSET] + moved
                 started = _nanoseconds(builder) if timed else 0
-                builder.call(step[Step.FUNCTION], arguments, 0, step[Step.TASKS], scratch)
+                builder.call(step[StepWord.FUNCTION], arguments, 0, step[StepWord.TASKS], scratch)
                 if timed:
-                    (step + Step.NANOSECONDS).atomic("add", _nanoseconds(builder) - started)
+                    (step + StepWord.NANOSECONDS).atomic("add", _nanoseconds(builder) - started)
 
 
 def emit_timed_chain(machine: Machine, module: Any, name: str) -> None:
@@ -148,13 +153,13 @@ def _steps(builder: Builder, first: Pointer, count: Value) -> Iterator[Pointer]:
     with builder.loop(count):
         step = first + cursor.value
         yield step
-        cursor.value += step[Step.ARGUMENT_COUNT] * len(Argument) + Step.FIRST_ARGUMENT
+        cursor.value += step[StepWord.ARGUMENT_COUNT] * len(Argument) + StepWord.FIRST_ARGUMENT
 
 
 @contextmanager
 def _arguments(builder: Builder, step: Pointer) -> Iterator[tuple[Integer, Pointer]]:
-    with builder.loop(step[Step.ARGUMENT_COUNT]) as n:
-        yield n, step + (n * len(Argument) + Step.FIRST_ARGUMENT)
+    with builder.loop(step[StepWord.ARGUMENT_COUNT]) as n:
+        yield n, step + (n * len(Argument) + StepWord.FIRST_ARGUMENT)
 
 
 def _nanoseconds(builder: Builder) -> Value:
@@ -209,11 +214,13 @@ def _work(builder: Builder, shared: Pointer, thread: Integer, queues: Value) -> 
             ticket = queue.atomic("add", 1)
             leave_if(_has_chunk(ticket).equals(0))
             step, chunk = (shared + Shared.STEP).follow(), ticket & 0xFFFFFFFF
-            first, end = (step[Step.TASKS] * n // shared[Shared.CHUNKS] for n in (chunk, chunk + 1))
+            first, end = (
+                step[StepWord.TASKS] * n // shared[Shared.CHUNKS] for n in (chunk, chunk + 1)
+            )
             scratch = (shared + Shared.SCRATCH).follow(uint8)
             scratch += shared[Shared.SCRATCH_BYTES] * thread
             arguments = (shared + Shared.ARGUMENTS).follow()
-            builder.call(step[Step.FUNCTION], arguments, first, end, scratch)
+            builder.call(step[StepWord.FUNCTION], arguments, first, end, scratch)
             finished.value += 1
         with builder.when(finished.value > 0):
             (shared + Shared.DONE).atomic("add", finished.value)
@@ -234,7 +241,7 @@ def _spinning(builder: Builder, machine: Machine) -> Iterator[tuple[Any, Value]]
 
 @contextmanager
 def _flushing_denormals(builder: Builder, machine: Machine) -> Iterator[None]:
-    """On x86 a denormal operand can cost a hundred cycles, and decaying slots have many."""
+    """Flush denormals to zero on x86, where each can cost a hundred cycles."""
     if not machine.is_x86:
         yield
         return

@@ -11,7 +11,7 @@ LARGEST_KEPT_BYTES = 1 << 25
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc would return all activations to the system, and fetching them anew doubles a step."""
+    """Stop glibc from returning activations to the system, which would double a step's time."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
         mallopt(M_TRIM_THRESHOLD, MOST_KEPT_BYTES)

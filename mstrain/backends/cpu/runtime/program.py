@@ -1,4 +1,4 @@
-"""A executable, linked into this process so that one native call runs all of it."""
+"""An executable, linked into this process so that one native call runs all of it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mstrain.core.graph import Graph, Node
 from mstrain.core.parameter import Parameter
 from mstrain.core.shapes import Order, aligned_empty, dense_strides
 
-Stretch: TypeAlias = Callable[[tuple[Array, ...], int], None]
+Segment: TypeAlias = Callable[[tuple[Array, ...], int], None]
 """Takes a program's arrays and a number of repeats."""
 
 _arenas: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()
@@ -46,10 +46,10 @@ class CpuProgram:
             for each in executable.constants
         ]
         self._fixed = _shared_arena(executable.arena_bytes, threads), self._words, *constants
-        calls = (self._call(graph.nodes[place], operands) for place, operands in executable.calls)
+        calls = (self._call(graph.nodes[index], operands) for index, operands in executable.calls)
         self._units = [unit or next(calls) for unit in executable.units]
         runs = groupby(self._units, lambda unit: callable(unit) and unit)
-        self._stretches = [self._stretch(list(units)) for _, units in runs]
+        self._segments = [self._segment(list(units)) for _, units in runs]
         self._variables = list(
             zip(graph.writes | graph.reads, executable.variable_orders, strict=True)
         )
@@ -79,11 +79,11 @@ class CpuProgram:
             self._generation = Parameter.generation
         arrays = (*self._kept, *inputs, *outputs)
         with self._workers.busy:
-            for stretch in self._stretches:
-                stretch(arrays, times)
+            for segment in self._segments:
+                segment(arrays, times)
         return outputs
 
-    def _call(self, node: Node, operands: Sequence[Operand]) -> Stretch:
+    def _call(self, node: Node, operands: Sequence[Operand]) -> Segment:
         assert isinstance(node.primitive, External)
         perform = partial(node.primitive.perform, **node.params)
         if any(number != ARENA for number, *_ in operands):
@@ -91,10 +91,10 @@ class CpuProgram:
         views = [_view(self._fixed, each) for each in operands]
         return lambda *_: perform(*views)
 
-    def _stretch(self, units: Sequence[Any]) -> Stretch:
-        """Performs one external operation, or else runs all these units in one native call."""
+    def _segment(self, units: Sequence[Any]) -> Segment:
+        """Return a function that performs one external operation, or runs the units natively."""
         if callable(units[0]):
-            return cast("Stretch", units[0])
+            return cast("Segment", units[0])
         head = [len(units), self._executable.scratch_bytes, self._executable.arguments_at]
         steps = (self._words[start:stop] for start, stop in units)
         return self._workers.bound(np.concatenate([head, *steps]))
@@ -104,7 +104,7 @@ class CpuProgram:
 
         The program must be timed. A chain's time is shared out as its kernels' own clocks say.
         """
-        stretches = [self._stretch([unit]) for unit in self._units]
+        segments = [self._segment([unit]) for unit in self._units]
         given = [*map(np.ascontiguousarray, inputs), *(allocate() for allocate in self._outputs)]
         copies = [_aligned_like(each.storage(order)) for each, order in self._variables]
         runs: list[Array] = []
@@ -114,8 +114,8 @@ class CpuProgram:
                 copy[...] = variable.storage(order)
             arrays, times = (*self._fixed, *copies, *given), [perf_counter()]
             with self._workers.busy:
-                for stretch in stretches:
-                    stretch(arrays, 1)
+                for segment in segments:
+                    segment(arrays, 1)
                     times.append(perf_counter())
             runs.append(np.diff(times))
         medians = zip(1e3 * np.median(runs, axis=0), self._shares(), strict=True)
@@ -125,7 +125,7 @@ class CpuProgram:
         steps = iter(word for word, _ in self._executable.functions)
         for unit in self._executable.units:
             members = list(iter(steps.__next__, unit[0])) if unit else []
-            clocks = self._words[np.array(members, int64) + driver.Step.NANOSECONDS]
+            clocks = self._words[np.array(members, int64) + driver.StepWord.NANOSECONDS]
             yield clocks / clocks.sum() if members else np.ones(1)
 
 
@@ -146,9 +146,10 @@ def _aligned_like(array: Array) -> Array:
 
 
 def _shared_arena(size: int, threads: int) -> Array:
-    """Programs of one pool of workers never run at once, so any arena that is large enough does."""
+    """Reuse any arena that is large enough: programs of one thread pool never run at once."""
     for (owner, capacity), arena in list(_arenas.items()):
         if owner == threads and capacity >= size:
             return arena
+    size = 1 << size.bit_length()  # untouched pages are free, and growing shapes then share
     arena = _arenas[threads, size] = aligned_empty((size,), uint8)
     return arena

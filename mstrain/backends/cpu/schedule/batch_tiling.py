@@ -1,8 +1,8 @@
-"""Run several kernels over one slice of the batch before the next, while it is in the cache.
+"""Fuse kernels into chains: loops that run them all on one slice of the batch, while it is cached.
 
-What passes only between a chain's kernels then needs room for one slice a thread, and threads
-meet once a chain instead of once a kernel. A sum over the batch, such as a weight's gradient,
-grows turn by turn within each task, and is finished after the chain.
+A value that passes only between a chain's kernels then needs room for one slice a thread, and
+there is one barrier for the chain instead of one for each kernel. A sum over the batch, such as a
+weight's gradient, grows with each iteration of a task, and is finished after the chain.
 """
 
 from __future__ import annotations
@@ -16,45 +16,33 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.schedule import cost_model as cost
 from mstrain.backends.cpu.schedule.blocking import TASKS_PER_THREAD
-from mstrain.backends.cpu.schedule.kernel_slicing import Cut
+from mstrain.backends.cpu.schedule.kernel_slicing import Slicing
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.fusion import dependencies
 from mstrain.core.dtypes import float32
 from mstrain.core.shapes import ceil_div
 
-# A rough model of a core, in cycles. It only has to rank choices.
-NEAR = 1 / 32
-"""For each byte from the core's own cache..."""
-FAR = 1 / 8
-"""...from the cache that cores share..."""
-FARTHEST = 1 / 4
-"""...and from memory."""
-SHARED_CACHE = 8
-"""How many times larger a core's share of that cache is than its own."""
-UNHIDDEN = 0.5
-"""Of the time that a chain would wait for other data, if its products did not fetch ahead."""
-CALL = 200
-MEETING = 8000
 RESULTS_PER_THREAD = 8192
-"""A product with fewer results than this for each thread is better shared out along its depth."""
+"""A matmul with fewer results than this for each thread is better split along K."""
 MOST_SLICES = 4096
 
 
 class Member(NamedTuple):
-    """A kernel, or the half of one that comes before or after its totals."""
+    """A kernel, or the stage of one that comes before or after its totals."""
 
     kernel: Kernel
-    cut: Cut | None
+    slicing: Slicing | None
     whole: Kernel
-    """What it stems from."""
+    """The original kernel."""
     is_tail: bool = False
-    """A tail stands right after its head."""
+    """Whether this is a second stage. It stands right after its first."""
 
 
 class Split(NamedTuple):
     tasks: int
-    turns: int
+    iterations: int
 
 
 @dataclass(frozen=True)
@@ -63,92 +51,96 @@ class Chainer:
     threads: int
 
     def chained(self, kernels: Sequence[Kernel], updates: Collection[Buffer]) -> list[Kernel]:
-        """The same work, each kernel after those it needs, and those of a chain side by side."""
+        """Form chains. The result is in dependency order, with each chain's kernels adjacent."""
         members = list(self._members(kernels, updates))
         needs = dependencies([member.kernel for member in members])
         phases, links = _phases(members, needs)
         done: list[tuple[int, int, Kernel]] = []
         for group in _groups(phases, links):
-            cuts = [cut for place in group if (cut := members[place].cut)]
-            split, chain = self._split(cuts) if len(cuts) > 1 else None, object()
-            for place in group:
-                member = members[place]
+            slicings = [slicing for index in group if (slicing := members[index].slicing)]
+            split, chain = self._split(slicings) if len(slicings) > 1 else None, object()
+            for index in group:
+                member = members[index]
                 if member.is_tail:
                     continue  # comes with its head
-                if member.cut is None:
+                if member.slicing is None:
                     head, tail = member.whole, []
                 elif split:
-                    head, *tail = member.cut.sliced(*split)
+                    head, *tail = member.slicing.sliced(*split)
                     head = replace(head, chain=chain)
                 else:
-                    head, *tail = self._unchained(
-                        member, _tail_waits(place, members, needs, phases)
-                    )
-                done.append((phases[place], group[0], head))
-                done += [(phases[place + 1], place + 1, kernel) for kernel in tail]
+                    tail_waits = _tail_waits(index, members, needs, phases)
+                    head, *tail = self._unchained(member, tail_waits)
+                done.append((phases[index], group[0], head))
+                done += [(phases[index + 1], index + 1, kernel) for kernel in tail]
         return [kernel for *_, kernel in sorted(done, key=lambda entry: entry[:2])]
 
     def _members(self, kernels: Sequence[Kernel], updates: Collection[Buffer]) -> Iterator[Member]:
         for kernel in kernels:
-            cut = Cut.of(kernel, updates)
-            if cut is None or cut.extent == 1 or cut.repeated * max(self.threads, 2) > cut.divided:
+            slicing = Slicing.of(kernel, updates)
+            if (
+                slicing is None
+                or slicing.extent == 1
+                or slicing.repeated * max(self.threads, 2) > slicing.divided
+            ):
                 yield Member(kernel, None, kernel)
                 continue
-            yield Member(cut.kernel, cut, kernel)
-            if cut.halves:
-                yield Member(cut.halves.tail, None, kernel, is_tail=True)
+            yield Member(slicing.kernel, slicing, kernel)
+            if slicing.stages:
+                yield Member(slicing.stages.tail, None, kernel, is_tail=True)
 
     def _unchained(self, member: Member, tail_waits: bool) -> list[Kernel]:
-        """A member that could be cut but joins no chain, followed by what finishes its totals."""
-        cut = member.cut
-        assert cut is not None
-        if (parts := self._parts(cut)) > 1:
-            head, *tail = cut.sliced(parts, 1)
+        """Return the kernels of a member that could be sliced but joins no chain."""
+        slicing = member.slicing
+        assert slicing is not None
+        if (parts := self._parts(slicing)) > 1:
+            head, *tail = slicing.sliced(parts, 1)
             return [head.coalesced(), *tail]
-        return [cut.halves.head, cut.halves.tail] if cut.halves and tail_waits else [member.whole]
+        stages = slicing.stages
+        return [stages.head, stages.tail] if stages and tail_waits else [member.whole]
 
-    def _parts(self, cut: Cut) -> int:
-        """Into how many parts a lone product's depth is cut, to give all threads a share."""
-        if not cut.in_depth or self._cycles(cut.kernel) < 2 * MEETING:
+    def _parts(self, slicing: Slicing) -> int:
+        """Choose into how many parts to split a lone matmul's K, to give all threads a share."""
+        if not slicing.along_k or self._cycles(slicing.kernel) < 2 * cost.BARRIER:
             return 1
-        most = self.threads * RESULTS_PER_THREAD * cut.extent // cut.kernel.size
+        most = self.threads * RESULTS_PER_THREAD * slicing.extent // slicing.kernel.size
         most = min(most * TASKS_PER_THREAD // 2, self.threads * TASKS_PER_THREAD)
-        return max(_divisors(cut.extent, most), default=1) if self.threads > 1 else 1
+        return max(_divisors(slicing.extent, most), default=1) if self.threads > 1 else 1
 
-    def _split(self, cuts: Sequence[Cut]) -> Split | None:
-        """The fastest way to run the kernels as a chain, unless they are faster apart."""
-        uses = Counter(buffer for cut in cuts for buffer in cut.own)
-        passed = [cut.kernel.bytes_of(each for each in cut.own if uses[each] > 1) for cut in cuts]
-        work = [self._cycles(cut.kernel) for cut in cuts]
-        repeated, summed = sum(cut.repeated for cut in cuts), sum(cut.summed for cut in cuts)
+    def _split(self, slicings: Sequence[Slicing]) -> Split | None:
+        """Choose the fastest split for a chain, or None if the kernels are faster apart."""
+        uses = Counter(buffer for each in slicings for buffer in each.own)
+        passed = [each.kernel.bytes_of(b for b in each.own if uses[b] > 1) for each in slicings]
+        work = [self._cycles(each.kernel) for each in slicings]
+        repeated = sum(each.repeated for each in slicings)
+        summed = sum(each.summed for each in slicings)
 
-        def moving(slices: int) -> list[float]:
-            """The cycles in which each kernel gets and leaves its data, over all slices."""
-            return [
-                size * self._rate(cut.divided / slices + cut.repeated)
-                + slices * (cut.repeated * self._rate(cut.divided / slices + repeated) + CALL)
-                for cut, size in zip(cuts, passed, strict=True)
-            ]
+        def moving(slices: int) -> Iterator[float]:
+            """Estimate each kernel's cycles of memory traffic, over all slices."""
+            for each, size in zip(slicings, passed, strict=True):
+                own = each.divided / slices
+                per_slice = each.repeated * self._rate(own + repeated) + cost.KERNEL_CALL
+                yield size * self._rate(own + each.repeated) + slices * per_slice
 
         def cycles(split: Split, total: float) -> float:
             shared = split.tasks > 1 and self.threads > 1
             rounds = ceil_div(split.tasks, self.threads) + (0.1 if shared else 0)
-            finishing = 2 * summed * split.tasks * FAR / self.threads
-            return total * rounds / split.tasks + finishing + MEETING * shared
+            finishing = 2 * summed * split.tasks * cost.SHARED_CACHE / self.threads
+            return total * rounds / split.tasks + finishing + cost.BARRIER * shared
 
         others = [
-            (cut.divided - size) * self._rate(cut.divided / self.threads)
-            for cut, size in zip(cuts, passed, strict=True)
+            (slicing.divided - size) * self._rate(slicing.divided / self.threads)
+            for slicing, size in zip(slicings, passed, strict=True)
         ]
-        waiting = sum(others) * (UNHIDDEN if any(cut.kernel.product for cut in cuts) else 1)
+        waiting = sum(others) * (cost.UNHIDDEN if any(s.kernel.matmul for s in slicings) else 1)
         options = {}
-        for slices in _divisors(gcd(*(cut.extent for cut in cuts)), MOST_SLICES)[1:]:
+        for slices in _divisors(gcd(*(slicing.extent for slicing in slicings)), MOST_SLICES)[1:]:
             total = sum(work) + sum(moving(slices)) + waiting
             for tasks in {*_divisors(slices, 4 * TASKS_PER_THREAD * self.threads), slices}:
                 split = Split(tasks, slices // tasks)
                 options[split] = cycles(split, total)
         apart = sum(
-            min(total, total / self.threads + MEETING)
+            min(total, total / self.threads + cost.BARRIER)
             for total in map(sum, zip(work, moving(self.threads), others, strict=True))
         )
         best = min(options, key=options.__getitem__, default=None)
@@ -156,42 +148,43 @@ class Chainer:
 
     def _rate(self, working_set: float) -> float:
         fills = working_set / self.machine.l2_bytes
-        return float(np.interp(fills, (0.25, 1.25, 2, SHARED_CACHE), (NEAR, FAR, FAR, FARTHEST)))
+        rates = cost.OWN_CACHE, cost.SHARED_CACHE, cost.SHARED_CACHE, cost.MEMORY
+        return float(np.interp(fills, (0.25, 1.25, 2, cost.SHARED_CACHE_RATIO), rates))
 
     def _cycles(self, kernel: Kernel) -> float:
-        depth = prod(each.extent for each in kernel.product.attribute) if kernel.product else 0
-        return kernel.size * (depth + kernel.cost) / self.machine.lanes(float32) / 2
+        k_size = prod(each.extent for each in kernel.matmul.attribute) if kernel.matmul else 0
+        return kernel.size * (k_size + kernel.cost) / self.machine.lanes(float32) / 2
 
 
 def _phases(
     members: Sequence[Member], needs: Sequence[set[int]]
 ) -> tuple[list[int], list[tuple[int, int]]]:
-    """Number the members so that threads must meet only between numbers.
+    """Give each member a phase, such that barriers are needed only between phases.
 
-    Also returns the pairs of which the second needs only its own slice from the first.
+    Also return the pairs in which each slice of the second needs only that slice of the first.
     """
     writers = defaultdict(list)
-    for place, member in enumerate(members):
+    for index, member in enumerate(members):
         for buffer in member.kernel.writes:
-            writers[buffer].append(place)
+            writers[buffer].append(index)
     phases = [0] * len(members)
     followers: list[list[tuple[int, bool]]] = [[] for _ in members]
-    for place, (kernel, cut, *_) in enumerate(members):
-        linked = dict.fromkeys(needs[place], True)
+    for index, (kernel, slicing, *_) in enumerate(members):
+        linked = dict.fromkeys(needs[index], True)
         for buffer in kernel.arguments:
-            for earlier in (writer for writer in writers[buffer] if writer < place):
-                source = members[earlier].cut
-                is_own = bool(cut and source and buffer in cut.own and buffer in source.own)
+            for earlier in (writer for writer in writers[buffer] if writer < index):
+                source = members[earlier].slicing
+                is_own = bool(slicing and source and buffer in slicing.own and buffer in source.own)
                 linked[earlier] = linked.get(earlier, True) and is_own
         for earlier, is_link in linked.items():
-            phases[place] = max(phases[place], phases[earlier] + (not is_link))
-            followers[earlier].append((place, is_link))
+            phases[index] = max(phases[index], phases[earlier] + (not is_link))
+            followers[earlier].append((index, is_link))
     # What makes more than it takes from its phase, such as padding, waits until it is needed.
-    for place in reversed(range(len(members))):
-        kernel, phase = members[place].kernel, phases[place]
+    for index in reversed(range(len(members))):
+        kernel, phase = members[index].kernel, phases[index]
         fresh = (b for b in kernel.reads if any(phases[n] == phase for n in writers[b]))
-        if followers[place] and kernel.bytes_of(kernel.writes) >= kernel.bytes_of(fresh):
-            phases[place] = min(phases[later] - (not link) for later, link in followers[place])
+        if followers[index] and kernel.bytes_of(kernel.writes) >= kernel.bytes_of(fresh):
+            phases[index] = min(phases[later] - (not link) for later, link in followers[index])
     return phases, [
         (n, later) for n, pairs in enumerate(followers) for later, link in pairs if link
     ]
@@ -207,14 +200,14 @@ def _tail_waits(
 
 
 def _groups(phases: Sequence[int], links: Sequence[tuple[int, int]]) -> list[list[int]]:
-    """The members that links connect within a phase."""
-    groups = [[place] for place in range(len(phases))]
+    """Return the connected components of linked members within each phase."""
+    groups = [[index] for index in range(len(phases))]
     for first, second in links:
         small, large = sorted((groups[first], groups[second]), key=len)
         if phases[first] == phases[second] and small is not large:
             large += small
-            for place in small:
-                groups[place] = large
+            for index in small:
+                groups[index] = large
     return [sorted(group) for group in {id(group): group for group in groups}.values()]
 
 

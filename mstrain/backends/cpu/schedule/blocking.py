@@ -11,12 +11,12 @@ from mstrain.compiler.kernel import Kernel
 from mstrain.core.shapes import Shape, ceil_div, round_up
 
 SMALLEST_SHARED_WORK = 150_000
-"""In operations on one element. Less is done sooner by one thread than by waking the others."""
+"""In scalar operations. One thread does less work faster than it can wake the others."""
 TASKS_PER_THREAD = 4
 FEWEST_TERMS = 64
 """A part of a reduction has at least this many terms, so that the parts stay small beside it."""
 MOST_TERMS = 4096
-"""Added one by one to a total in a chain. The rounding error grows with their number."""
+"""The most terms that a chain adds to a total in one run. Rounding errors grow with it."""
 
 
 def task_count(kernel: Kernel) -> int:
@@ -24,7 +24,7 @@ def task_count(kernel: Kernel) -> int:
 
 
 def box(extents: Sequence[int], budget: int, multiple: int = 1) -> list[int]:
-    """Block sizes of about `budget` points: whole inner axes, one in even pieces, then ones.
+    """Choose block sizes of about `budget` points: whole inner axes, one split evenly, then ones.
 
     A piece of the innermost axis is a multiple of `multiple`.
     """
@@ -42,7 +42,7 @@ def with_box(blocks: Sequence[int], axes: Iterable[int], sizes: Iterable[int]) -
 
 
 def nest_blocks(kernel: Kernel, machine: Machine, threads: int) -> Shape:
-    """Blocks for a kernel without a product: enough for all threads, each within the cache."""
+    """Blocks for a kernel without a matmul: enough for all threads, each within the cache."""
     extents = kernel.extents
     if kernel.size * kernel.cost < SMALLEST_SHARED_WORK:
         return extents
@@ -57,7 +57,7 @@ def nest_blocks(kernel: Kernel, machine: Machine, threads: int) -> Shape:
 
 
 def slice_blocks(kernel: Kernel, machine: Machine) -> Shape:
-    """Blocks for one slice of a chain's kernel without a product. Only long sums are cut."""
+    """Blocks for one slice of a chain's kernel without a matmul. Only long sums are cut."""
     if kernel.passes > 1:
         return kernel.extents
     width = strip_width(kernel, machine)
@@ -66,7 +66,7 @@ def slice_blocks(kernel: Kernel, machine: Machine) -> Shape:
 
 
 def _boxed(kernel: Kernel, blocks: Shape, reduced: bool, points: int, width: int) -> Shape:
-    """`blocks`, with a box of about so many points along the reduced axes, or else the kept."""
+    """`blocks`, with a box of about so many points along the reduced axes, or else the parallel."""
     axes = [axis for axis, flag in enumerate(kernel.reduced) if flag == reduced]
     multiple = width if kernel.reduced[-1] == reduced else 1
     return with_box(blocks, axes, box([kernel.extents[axis] for axis in axes], points, multiple))

@@ -17,10 +17,10 @@ from mstrain.core.dtypes import int64
 from mstrain.core.shapes import ALIGNMENT, round_up
 
 ARENA, TABLES, FIRST_EXTERNAL = range(3)
-"""The numbers of a program's arrays."""
+"""Indices into a program's arrays."""
 
 
-class Memory:
+class MemoryPlan:
     """The arena holds each thread's scratch, one step's addresses, and the temporary buffers.
 
     A buffer that only one chain uses lies in the scratch instead, one slice at a time.
@@ -29,7 +29,7 @@ class Memory:
     def __init__(self, plan: Plan, target: CpuTarget) -> None:
         self.units = in_units(plan.kernels)
         self.places = {buffer: (n, 0) for n, buffer in enumerate(plan.external, FIRST_EXTERNAL)}
-        """As (number of the array, byte offset)."""
+        """Each buffer's location, as (index of the array, byte offset)."""
         self.in_scratch = {POSITION: 0}
         arguments = [dict.fromkeys(b for k in unit for b in k.arguments) for unit in self.units]
         users = Counter(buffer for buffers in arguments for buffer in buffers)
@@ -49,10 +49,10 @@ class Memory:
         self.arena_bytes = start + arena.bytes
 
     def _fill_scratch(self, unit: Sequence[Kernel], private: set[Buffer], target: CpuTarget) -> int:
-        """Place a chain's own buffers after what its products need. Returns the bytes used."""
+        """Place a chain's own buffers after what its matmuls need. Returns the bytes used."""
         if not unit[0].chain:
             return scratch_bytes(unit[0], target.machine)
-        needs = (scratch_bytes(one_slice(k)[0], target.machine) for k in unit if k.product)
+        needs = (scratch_bytes(one_slice(k)[0], target.machine) for k in unit if k.matmul)
         start, slices = round_up(max(needs, default=0), ALIGNMENT), prod(unit[0].extents[:2])
         parts = {
             buffer: Buffer(buffer.size // slices, buffer.dtype)

@@ -1,4 +1,4 @@
-"""Cut a kernel into slices along its outermost axis or its product's: the batch, as a rule."""
+"""Slice a kernel along its outermost axis or K dimension, which is usually the batch."""
 
 from __future__ import annotations
 
@@ -16,45 +16,45 @@ from mstrain.compiler.kernel import (
     Axis,
     Body,
     Buffer,
-    Depth,
     Instruction,
+    KDim,
     Kernel,
 )
-from mstrain.compiler.kernels.split_reduction import Halves, home_of_totals
+from mstrain.compiler.kernels.split_reduction import TwoStages, view_of_totals
 from mstrain.core.dtypes import bool_, int64, widened
 
 POSITION = Buffer(2, int64)
-"""Holds the task and the turn that a thread has reached in a chain."""
+"""Holds the task and the iteration that a thread has reached in a chain."""
 
 
 @dataclass(frozen=True)
-class Cut:
+class Slicing:
     kernel: Kernel
-    """With the axis that is cut as axis 0. Where slices add up, only as far as the totals."""
-    halves: Halves | None = None
-    in_depth: bool = False
+    """The kernel with the sliced axis first. If slices add up, only its first stage."""
+    stages: TwoStages | None = None
+    along_k: bool = False
 
     @staticmethod
-    def of(kernel: Kernel, updates: Collection[Buffer]) -> Cut | None:
-        """The cut that divides most of the kernel's memory, if any is possible."""
+    def of(kernel: Kernel, updates: Collection[Buffer]) -> Slicing | None:
+        """Choose the slicing that divides most of the kernel's memory, if any is possible."""
         if kernel.call or kernel.accumulates:
             return None
-        cuts = []
+        slicings = []
         if not kernel.reduced[0]:
-            cuts.append(Cut(kernel))
+            slicings.append(Slicing(kernel))
         elif kernel.passes == 1:
-            halves = Halves.of(kernel, REDUCTIONS)
-            cuts.append(Cut(halves.head, halves))
-        if kernel.product and kernel.product.attribute:
-            halves = Halves.of(kernel, {"product"})
-            cuts.append(Cut(_depth_as_axis(halves.head), halves, in_depth=True))
+            stages = TwoStages.of(kernel, REDUCTIONS)
+            slicings.append(Slicing(stages.head, stages))
+        if kernel.matmul and kernel.matmul.attribute:
+            stages = TwoStages.of(kernel, {"matmul"})
+            slicings.append(Slicing(_k_dim_as_axis(stages.head), stages, along_k=True))
         possible = [
-            cut
-            for cut in cuts
-            if all(len(steps) == 1 for steps in cut._steps.values())
-            and not any(buffer in updates for buffer in cut.kernel.writes)
+            slicing
+            for slicing in slicings
+            if all(len(steps) == 1 for steps in slicing._steps.values())
+            and not any(buffer in updates for buffer in slicing.kernel.writes)
         ]
-        return max(possible, key=lambda cut: cut.divided - cut.repeated, default=None)
+        return max(possible, key=lambda slicing: slicing.divided - slicing.repeated, default=None)
 
     @property
     def extent(self) -> int:
@@ -88,36 +88,39 @@ class Cut:
 
     @property
     def summed(self) -> int:
-        return sum(total.bytes for total in self.halves.totals) if self.halves else 0
+        return sum(total.bytes for total in self.stages.totals) if self.stages else 0
 
-    def sliced(self, tasks: int, turns: int) -> list[Kernel]:
-        """The kernel with these two new outer axes, and any that add up what the tasks leave.
+    def sliced(self, tasks: int, iterations: int) -> list[Kernel]:
+        """Add outer axes for tasks and iterations. Also return kernels that combine the tasks.
 
-        A task must take its turns in order, and run the blocks of each in order.
+        A task must run its iterations in order, and the blocks of each in order.
         """
-        rest = self.extent // (tasks * turns)
-        axes = [Axis(tasks, False, 0, turns * rest), Axis(turns, False, 0, rest)]
+        rest = self.extent // (tasks * iterations)
+        axes = [Axis(tasks, False, 0, iterations * rest), Axis(iterations, False, 0, rest)]
         inner = zip(self.kernel.extents[1:], self.kernel.reduced[1:], strict=True)
         axes.append(Axis(rest, self.kernel.reduced[0], 0))
         axes += [Axis(extent, reduced, axis) for axis, (extent, reduced) in enumerate(inner, 1)]
         kernel = self.kernel.reshaped(axes)
-        if self.in_depth:
-            kernel = _axis_as_depth(kernel, 2)
-        if self.halves is None:
+        if self.along_k:
+            kernel = _axis_as_k_dim(kernel, 2)
+        if self.stages is None:
             return [kernel]
 
-        def store(body: Body, value: int, home: Access, reduction: str) -> int:
-            dtype = home.buffer.dtype
-            home = home._replace(strides=(home.buffer.size // tasks, *home.strides[1:]))
-            if turns > 1 or not self.in_depth:
-                turn = Access(None, 0, (0, 1, *[0] * (len(home.strides) - 2)))
+        def store(body: Body, value: int, view: Access, reduction: str) -> int:
+            dtype = view.buffer.dtype
+            view = view._replace(strides=(view.buffer.size // tasks, *view.strides[1:]))
+            if iterations > 1 or not self.along_k:
+                iteration = Access(None, 0, (0, 1, *[0] * (len(view.strides) - 2)))
                 done = body.add(
-                    "add", int64, body.add("index", int64, attribute=turn), body.add("part", int64)
+                    "add",
+                    int64,
+                    body.add("index", int64, attribute=iteration),
+                    body.add("part", int64),
                 )
-                value = _continued(body, value, home, reduction, done)
-            return body.add("store", dtype, value, attribute=home)
+                value = _continued(body, value, view, reduction, done)
+            return body.add("store", dtype, value, attribute=view)
 
-        return self.halves.in_parts(kernel, tasks, store)
+        return self.stages.in_parts(kernel, tasks, store)
 
     @cached_property
     def _steps(self) -> dict[Buffer, set[int]]:
@@ -128,9 +131,9 @@ class Cut:
 
 
 def with_running_totals(kernel: Kernel) -> Kernel:
-    """A chain's kernel whose blocks share its reductions, made to carry those from one to the next.
+    """Make the blocks of a chain's kernel carry their reductions from one to the next.
 
-    Each block then stores what follows from the totals so far, and the last one has them whole.
+    Each block stores what follows from the totals so far, so the last one stores the result.
     """
     if any(kernel.instructions({"part"})):  # sums over the slices are carried already
         return kernel
@@ -140,36 +143,36 @@ def with_running_totals(kernel: Kernel) -> Kernel:
         op, dtype, args, _ = instruction
         if op not in REDUCTIONS:
             return None
-        home, part = home_of_totals(kernel, kernel.reduced, dtype), body.add("part", int64)
-        total = _continued(body, body.add(op, widened(dtype), *args), home, op, part)
-        body.add("store", widened(dtype), total, attribute=home)
+        view, part = view_of_totals(kernel, kernel.reduced, dtype), body.add("part", int64)
+        total = _continued(body, body.add(op, widened(dtype), *args), view, op, part)
+        body.add("store", widened(dtype), total, attribute=view)
         return body.cast(total, dtype)
 
     body.extend(kernel.body, carried)
     return replace(kernel, body=tuple(body.instructions))
 
 
-def _continued(body: Body, value: int, home: Access, reduction: str, done: int) -> int:
-    """The value, combined with the total at `home` if the count `done` says that there is one."""
-    dtype = home.buffer.dtype
+def _continued(body: Body, value: int, view: Access, reduction: str, done: int) -> int:
+    """Combine the value with the total at `view`, unless `done` is 0 and there is none yet."""
+    dtype = view.buffer.dtype
     goes_on = body.add("less", bool_, body.constant(0, int64), done)
-    total = body.add(COMBINING[reduction], dtype, body.add("load", dtype, attribute=home), value)
+    total = body.add(COMBINING[reduction], dtype, body.add("load", dtype, attribute=view), value)
     return body.add("where", dtype, goes_on, total, value)
 
 
 def one_slice(kernel: Kernel) -> tuple[Kernel, dict[Buffer, tuple[int, ...]]]:
-    """What a chain's kernel does at one task and turn, and each buffer's strides along those."""
+    """Return the kernel for one task and iteration, and each buffer's strides along those two."""
     steps = {at.buffer: at.strides[:2] for *_, at in kernel.instructions(READS | EFFECTS)}
     body, still = Body(), (0,) * len(kernel.extents)
 
-    def from_position(index: Instruction) -> int | None:
-        if index.op != "index" or not any(index.attribute.strides[:2]):
+    def from_position(each: Instruction) -> int | None:
+        if each.op != "index" or not any(each.attribute.strides[:2]):
             return None
-        value = body.add("index", index.dtype, attribute=index.attribute)
-        for axis, stride in enumerate(index.attribute.strides[:2]):
+        value = body.add("index", each.dtype, attribute=each.attribute)
+        for axis, stride in enumerate(each.attribute.strides[:2]):
             counter = body.add("load", int64, attribute=Access(POSITION, axis, still))
             moved = body.add("mul", int64, counter, body.constant(stride, int64))
-            value = body.add("add", index.dtype, value, body.cast(moved, index.dtype))
+            value = body.add("add", each.dtype, value, body.cast(moved, each.dtype))
         return value
 
     body.extend(kernel.body, from_position)
@@ -178,30 +181,30 @@ def one_slice(kernel: Kernel) -> tuple[Kernel, dict[Buffer, tuple[int, ...]]]:
     return kernel.reshaped([Axis(n, reduced, axis) for axis, (n, reduced) in inner]), steps
 
 
-def _depth_as_axis(kernel: Kernel) -> Kernel:
-    """Make the product's outermost depth the kernel's axis 0. The totals stand still along it."""
-    assert kernel.product is not None
-    depths = list(kernel.product.attribute)
-    outermost = max(depths, key=lambda depth: abs(depth.left) + abs(depth.right))
-    depths.remove(outermost)
+def _k_dim_as_axis(kernel: Kernel) -> Kernel:
+    """Make the matmul's outermost K dimension the kernel's axis 0. Totals have no stride there."""
+    assert kernel.matmul is not None
+    k_dims = list(kernel.matmul.attribute)
+    outermost = max(k_dims, key=lambda dim: abs(dim.left) + abs(dim.right))
+    k_dims.remove(outermost)
     axes = [Axis(n, False, axis) for axis, n in enumerate(kernel.extents)]
     kernel = kernel.reshaped([Axis(outermost.extent, False, None), *axes])
-    body = list(kernel.with_depths(tuple(depths)).body)
-    for place, step in zip(_factors(kernel), outermost[1:], strict=True):
-        access = body[place].attribute
+    body = list(kernel.with_k_dims(tuple(k_dims)).body)
+    for index, step in zip(_factors(kernel), outermost[1:], strict=True):
+        access = body[index].attribute
         moving = access._replace(strides=(step, *access.strides[1:]))
-        body[place] = body[place]._replace(attribute=moving)
+        body[index] = body[index]._replace(attribute=moving)
     return replace(kernel, body=tuple(body))
 
 
-def _axis_as_depth(kernel: Kernel, axis: int) -> Kernel:
-    assert kernel.product is not None
-    left, right = (kernel.body[place].attribute.strides[axis] for place in _factors(kernel))
-    depths = (Depth(kernel.extents[axis], left, right), *kernel.product.attribute)
+def _axis_as_k_dim(kernel: Kernel, axis: int) -> Kernel:
+    assert kernel.matmul is not None
+    left, right = (kernel.body[index].attribute.strides[axis] for index in _factors(kernel))
+    k_dims = (KDim(kernel.extents[axis], left, right), *kernel.matmul.attribute)
     others = [Axis(n, False, each) for each, n in enumerate(kernel.extents) if each != axis]
-    return kernel.with_depths(depths).reshaped(others)
+    return kernel.with_k_dims(k_dims).reshaped(others)
 
 
 def _factors(kernel: Kernel) -> tuple[int, ...]:
-    assert kernel.product is not None
-    return kernel.product.args
+    assert kernel.matmul is not None
+    return kernel.matmul.args

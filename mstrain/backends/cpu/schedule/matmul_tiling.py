@@ -1,4 +1,4 @@
-"""Choose how a product is cut: into register tiles, cache blocks and tasks."""
+"""Choose how a matmul is cut: into register tiles, cache blocks and tasks."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from mstrain.backends.cpu.codegen.builder import CACHE_LINE
 from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.schedule import cost_model as cost
 from mstrain.backends.cpu.schedule.blocking import box, with_box
-from mstrain.compiler.kernel import EFFECTS, Access, Depth, Kernel
+from mstrain.compiler.kernel import EFFECTS, Access, KDim, Kernel
 from mstrain.core.dtypes import DType
 from mstrain.core.shapes import Shape, ceil_div, round_up
 
@@ -21,19 +22,9 @@ MOST_SCATTERED_ROWS = 8
 MOST_TILE_ROWS, MOST_TILE_VECTORS = 16, 5
 MOST_BLOCK_ROWS = 1024
 COMPACT_BYTES = 512
-"""A right factor whose rows are no further apart than this is read where it lies."""
+"""A right operand whose rows are no further apart than this is read where it lies."""
 USES_WORTH_PACKING = 12
-SHORT_DEPTH = 128
-
-# A rough model of a core, in cycles. It only has to rank choices.
-FMA_LATENCY = 4.5
-TILE_OVERHEAD = 24
-TASK_OVERHEAD = 150
-SHARING_OVERHEAD = 8000
-PACKING = 0.3
-"""For each element of the right factor that is packed."""
-STREAMING = 0.15
-"""For each element of a factor that comes from beyond the core's own cache."""
+SHORT_K = 128
 
 
 class Tile(NamedTuple):
@@ -47,16 +38,16 @@ class Tile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, rows: int, columns: int, depth: int) -> float:
-        """Two multiply-adds and two loads can start in a cycle."""
+    def cycles(self, rows: int, columns: int, k_size: int) -> float:
+        """Estimate the cycles, given that two multiply-adds and two loads can start in each."""
         sums = self.rows * self.vectors
-        step = max(sums / 2, (self.rows + self.vectors) / 1.8, FMA_LATENCY) + self.vectors / 20
+        step = max(sums / 2, (self.rows + self.vectors) / 1.8, cost.FMA_LATENCY) + self.vectors / 20
         tiles = ceil_div(rows, self.rows) * ceil_div(columns, self.width)
-        return tiles * (depth * step + TILE_OVERHEAD)
+        return tiles * (k_size * step + cost.TILE)
 
 
 class Destination(NamedTuple):
-    """Where a kernel that only stores its product puts it."""
+    """The output of a kernel that stores its matmul with no epilogue."""
 
     access: Access
     continues: int | None
@@ -76,51 +67,53 @@ class Destination(NamedTuple):
             if kernel.body[terms[0]] != ("load", store.dtype, (), store.attribute):
                 return None
             value = kernel.body[alone]
-        return Destination(store.attribute, continues) if value.op == "product" else None
+        return Destination(store.attribute, continues) if value.op == "matmul" else None
 
 
 @dataclass(frozen=True)
-class Product:
-    """A kernel's product, seen as rows of a left factor times columns of a right one.
+class MatmulProblem:
+    """A kernel's matmul, seen as rows of a left operand times columns of a right one.
 
-    The columns are the innermost axis. The rows are all axes along which the right factor stays
-    the same. Any other axis is a batch of separate products.
+    The columns are the innermost axis. The rows are all axes along which the right operand stays
+    the same. Any other axis is a batch of separate matmuls.
     """
 
     extents: Shape
     dtype: DType
     left: Access
     right: Access
-    depths: tuple[Depth, ...]
+    k_dims: tuple[KDim, ...]
     """Outermost first."""
     destination: Destination | None
     others: tuple[Access, ...]
     """What the rest of the kernel reads or writes at every point."""
     is_paired: bool
-    """Whether each element of a factor is two bfloat16."""
+    """Whether each element of an operand is two bfloat16."""
     machine: Machine
 
     @staticmethod
-    def of(kernel: Kernel, machine: Machine) -> Product:
-        assert kernel.product is not None
-        _, dtype, factors, depths = kernel.product
+    def of(kernel: Kernel, machine: Machine) -> MatmulProblem:
+        assert kernel.matmul is not None
+        _, dtype, factors, k_dims = kernel.matmul
         left, right = (kernel.body[factor].attribute for factor in factors)
         if left.strides[-1]:
             left, right = right, left
-            depths = [Depth(extent, second, first) for extent, first, second in depths]
-        depths = tuple(sorted(depths, key=lambda depth: -abs(depth.left)))
+            k_dims = [KDim(extent, second, first) for extent, first, second in k_dims]
+        k_dims = tuple(sorted(k_dims, key=lambda dim: -abs(dim.left)))
         accesses = (each.attribute for each in kernel.instructions({"load", "store"}))
         others = tuple(dict.fromkeys(access for access in accesses if all(access.strides)))
-        kept, is_paired = Destination.of(kernel), kernel.body[factors[0]].dtype != dtype
-        return Product(kernel.extents, dtype, left, right, depths, kept, others, is_paired, machine)
+        output, is_paired = Destination.of(kernel), kernel.body[factors[0]].dtype != dtype
+        return MatmulProblem(
+            kernel.extents, dtype, left, right, k_dims, output, others, is_paired, machine
+        )
 
     @cached_property
     def row_axes(self) -> list[int]:
         return [axis for axis, stride in enumerate(self.right.strides[:-1]) if not stride]
 
     @cached_property
-    def depth(self) -> int:
-        return prod(depth.extent for depth in self.depths)
+    def k_size(self) -> int:
+        return prod(dim.extent for dim in self.k_dims)
 
     @property
     def cached_elements(self) -> int:
@@ -128,56 +121,51 @@ class Product:
 
 
 class Tiling:
-    """All that follows from a product and its blocks."""
+    """The tile, the packing and the scratch memory that follow from a matmul's blocks."""
 
-    def __init__(self, product: Product, blocks: Shape) -> None:
-        self.product, self.blocks = product, blocks
-        self.row_sizes = tuple(blocks[axis] for axis in product.row_axes)
+    def __init__(self, matmul: MatmulProblem, blocks: Shape) -> None:
+        self.matmul, self.blocks = matmul, blocks
+        self.row_sizes = tuple(blocks[axis] for axis in matmul.row_axes)
         self.rows = prod(self.row_sizes)
-        tiles = _tiles(product.machine, product.dtype)
-        self.tile = min(
-            (
-                tile
-                for tile in tiles
-                if tile.rows <= MOST_SCATTERED_ROWS or self._repeats(tile.rows)
-            ),
-            key=lambda tile: tile.cycles(self.rows, blocks[-1], product.depth),
-        )
+        tiles = _tiles(matmul.machine, matmul.dtype)
+        usable = (t for t in tiles if t.rows <= MOST_SCATTERED_ROWS or self._repeats(t.rows))
+        self.tile = min(usable, key=lambda tile: tile.cycles(self.rows, blocks[-1], matmul.k_size))
         self.is_regular = self._repeats(self.tile.rows)
         self.columns = round_up(blocks[-1], self.tile.width)
-        self.depth_blocks = box(
-            [depth.extent for depth in product.depths], product.cached_elements // self.columns
+        self.k_blocks = box(
+            [dim.extent for dim in matmul.k_dims], matmul.cached_elements // self.columns
         )
-        """How much of each depth is taken at once, so that the right factor stays in the cache."""
-        self.rounds = ceil_div(product.depth, prod(self.depth_blocks))
-        is_whole = gcd(blocks[-1], product.extents[-1]) % self.tile.width == 0
-        self.destination = product.destination if is_whole else None
-        self.packs = not is_whole or product.right.strides[-1] != 1 or self._gains_by_packing()
+        """The block size of each K dimension, chosen so that the right operand stays cached."""
+        self.rounds = ceil_div(matmul.k_size, prod(self.k_blocks))
+        is_whole = gcd(blocks[-1], matmul.extents[-1]) % self.tile.width == 0
+        self.destination = matmul.destination if is_whole else None
+        self.packs = not is_whole or matmul.right.strides[-1] != 1 or self._gains_by_packing()
         self.packed_at = 0 if self.destination else round_up(self.rows * self.columns, CACHE_LINE)
 
     @property
     def scratch_bytes(self) -> int:
-        packed = prod(self.depth_blocks) * self.columns * self.packs
-        return (self.packed_at + packed) * self.product.dtype.itemsize
+        packed = prod(self.k_blocks) * self.columns * self.packs
+        return (self.packed_at + packed) * self.matmul.dtype.itemsize
 
     def cycles(self, threads: int) -> float:
-        product, rows, columns = self.product, self.rows, self.blocks[-1]
-        tasks = prod(map(ceil_div, product.extents, self.blocks))
-        sharing = prod(ceil_div(product.extents[n], self.blocks[n]) for n in product.row_axes)
+        matmul, rows, columns = self.matmul, self.rows, self.blocks[-1]
+        tasks = prod(map(ceil_div, matmul.extents, self.blocks))
+        sharing = prod(ceil_div(matmul.extents[n], self.blocks[n]) for n in matmul.row_axes)
         reuses = max(1, min(sharing, tasks if threads == 1 else tasks // (4 * threads)))
-        fetching = (PACKING if self.packs else STREAMING) / (reuses if self.rounds == 1 else 1)
+        fetching = cost.PACKING if self.packs else cost.STREAMING
+        fetching /= reuses if self.rounds == 1 else 1
         task = (
-            self.rounds * self.tile.cycles(rows, columns, ceil_div(product.depth, self.rounds))
-            + product.depth * (columns * fetching + rows * STREAMING)
+            self.rounds * self.tile.cycles(rows, columns, ceil_div(matmul.k_size, self.rounds))
+            + matmul.k_size * (columns * fetching + rows * cost.STREAMING)
             + rows * columns * 0.3
-            + TASK_OVERHEAD
+            + cost.TASK
         )
-        return ceil_div(tasks, threads) * task + SHARING_OVERHEAD * (min(tasks, threads) > 1)
+        return ceil_div(tasks, threads) * task + cost.BARRIER * (min(tasks, threads) > 1)
 
     def _repeats(self, height: int) -> bool:
         """Whether tiles of this height fill every block, all with their rows spaced alike."""
-        for axis in reversed(self.product.row_axes):
-            size, extent = self.blocks[axis], self.product.extents[axis]
+        for axis in reversed(self.matmul.row_axes):
+            size, extent = self.blocks[axis], self.matmul.extents[axis]
             if gcd(size, extent) % height == 0:
                 return True
             if size != extent or height % size:
@@ -186,19 +174,19 @@ class Tiling:
         return height == 1
 
     def _gains_by_packing(self) -> bool:
-        product = self.product
-        apart = abs(product.depths[-1].right) * product.dtype.itemsize if product.depths else 0
-        rows = prod(product.extents[n] for n in product.row_axes) if self.rounds == 1 else self.rows
-        enough = USES_WORTH_PACKING if product.depth <= SHORT_DEPTH else 3
+        matmul = self.matmul
+        apart = abs(matmul.k_dims[-1].right) * matmul.dtype.itemsize if matmul.k_dims else 0
+        rows = prod(matmul.extents[n] for n in matmul.row_axes) if self.rounds == 1 else self.rows
+        enough = USES_WORTH_PACKING if matmul.k_size <= SHORT_K else 3
         return apart > COMPACT_BYTES and rows >= enough * self.tile.rows
 
 
 @lru_cache(maxsize=4096)
-def best_blocks(product: Product, threads: int) -> Shape:
-    return min(_candidates(product), key=lambda blocks: Tiling(product, blocks).cycles(threads))
+def best_blocks(matmul: MatmulProblem, threads: int) -> Shape:
+    return min(_candidates(matmul), key=lambda blocks: Tiling(matmul, blocks).cycles(threads))
 
 
-def _candidates(whole: Product) -> Iterator[Shape]:
+def _candidates(whole: MatmulProblem) -> Iterator[Shape]:
     row_extents = [whole.extents[axis] for axis in whole.row_axes]
     columns, unit = whole.extents[-1], 4 * whole.machine.lanes(whole.dtype)
     widths = {min(columns, unit * n) for n in (1, 2, 3, 4, 6, 8, 12, 16)}

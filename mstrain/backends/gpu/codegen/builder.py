@@ -34,7 +34,7 @@ class Builder:
 
     @contextmanager
     def when(self, *conditions: str) -> Iterator[None]:
-        """Empty conditions hold."""
+        """Open an `if` on all the conditions. Empty strings are left out."""
         if joined := all_of(*conditions):
             with self.block(f"if ({joined})"):
                 yield

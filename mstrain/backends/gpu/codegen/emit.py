@@ -11,9 +11,9 @@ from typing import NamedTuple
 from mstrain.backends.gpu.codegen import scalar_ops
 from mstrain.backends.gpu.codegen.builder import Builder, linear
 from mstrain.backends.gpu.codegen.instructions import PACK
-from mstrain.backends.gpu.codegen.loop_nest import Nest
-from mstrain.backends.gpu.schedule.thread_mapping import BLOCK, Threads
-from mstrain.compiler.kernel import EFFECTS, READS, Buffer, Kernel
+from mstrain.backends.gpu.codegen.loop_nest import LoopNest
+from mstrain.backends.gpu.schedule.thread_mapping import BLOCK, ThreadMapping
+from mstrain.compiler.kernel import Buffer, Kernel
 
 
 class Source(NamedTuple):
@@ -67,9 +67,9 @@ def launch_of(kernels: Sequence[Kernel], wanted_threads: int) -> Launch:
 
 def _function(kernel: Kernel, wanted_threads: int) -> Function:
     """`kernel` is a signature: its buffers are numbers of arguments."""
-    threads = Threads.of(kernel, wanted_threads)
-    nest = Nest(kernel, threads)
-    dtypes = {each.attribute.buffer: each.dtype for each in kernel.instructions(READS | EFFECTS)}
+    threads = ThreadMapping.of(kernel, wanted_threads)
+    nest = LoopNest(kernel, threads)
+    dtypes = kernel.argument_dtypes
     pointers = []
     for argument in kernel.arguments:
         read, written = argument in kernel.reads, argument in kernel.writes

@@ -1,4 +1,4 @@
-"""What is known of a kernel's 64-bit integers, which are mostly positions.
+"""Range analysis of a kernel's 64-bit integers, which are mostly offsets.
 
 A GPU computes far faster in 32 bits, and loads a vector only from an aligned address.
 """
@@ -33,7 +33,7 @@ ANY = Span(-(2**63), 2**63 - 1)
 
 
 def spans_of(kernel: Kernel) -> list[Span]:
-    """One for each instruction. It is ANY for other dtypes."""
+    """Return each instruction's range, which is ANY unless it is an int64."""
     spans: list[Span] = []
     for instruction in kernel.body:
         operands = [spans[arg] for arg in instruction.args]

@@ -1,7 +1,7 @@
-"""How each scalar operation and each dtype of the kernel IR is written in CUDA.
+"""The GPU's code generation table for the kernel IR's scalar operations and dtypes.
 
 In registers a 16-bit float is a float that holds a value of its dtype. Operands are names or
-literals, so a spelling may repeat them.
+literals, so a template may repeat them.
 """
 
 from __future__ import annotations
@@ -61,8 +61,6 @@ _OPERATIONS = {
     "less_equal": "{0} <= {1}",
     "where": "{0} ? {1} : {2}",
 }
-_OVERSHOT = "({r} != 0 && ({r} < 0) != ({1} < 0) && {r} == {r})"
-"""C divides towards zero and NumPy downwards. {r} is C's remainder."""
 _ON_FLOATS = _OPERATIONS | {
     **{name: name + "{f}({0})" for name in ("floor", "sqrt", "exp", "log", "log1p")},
     **{name: name + "{f}({0})" for name in ("sin", "cos", "tanh")},
@@ -72,21 +70,18 @@ _ON_FLOATS = _OPERATIONS | {
     "power": "pow{f}({0}, {1})",
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
-    "floor_div": "{1} == 0 ? {0} / {1} : rint{f}(({0} - {r}) / {1}) - " + _OVERSHOT,
-    "mod": _OVERSHOT + " ? {r} + {1} : {r}",
+    "c_fmod": "fmod{f}({0}, {1})",
 }
 _ON_INTEGERS = _OPERATIONS | {
     "absolute": "{0} < 0 ? -{u}{0} : {u}{0}",
     "maximum": "{0} > {1} ? {0} : {1}",
     "minimum": "{0} < {1} ? {0} : {1}",
-    "floor_div": "{traps} ? {u}{0} * {u}{1} : {u}({0} / {1} - " + _OVERSHOT + ")",
-    "mod": "{traps} ? 0 : " + _OVERSHOT + " ? {r} + {1} : {r}",
+    "c_div": "{0} / {1}",
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
-    "shift_right": "{1} >= 0 && {1} < {bits} ? {0} >> {1} : {0} >> ({bits} - 1) >> 1",
+    "c_shift": "{0} >> {1}",
 }
-COMBINERS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
 
 
 def register_type(dtype: DType) -> str:
@@ -120,21 +115,14 @@ def literal(number: float, dtype: DType) -> str:
 
 
 def operation(op: str, dtype: DType, *operands: str, in_range: bool = False) -> str:
-    """`in_range` promises that an integer result does not overflow."""
-    first, last, suffix = operands[0], operands[-1], "" if dtype == float64 else "f"
-    if dtype in FLOATS:
-        return _ON_FLOATS[op].format(*operands, f=suffix, u="", r=f"fmod{suffix}({first}, {last})")
-    return _ON_INTEGERS[op].format(
-        *operands,
-        u=f"({_UNSIGNED[dtype]})" if dtype in _UNSIGNED and not in_range else "",
-        r=f"({first} % {last})",
-        traps=f"{last} == 0 || {last} == -1" if dtype.kind == "i" else f"{last} == 0",
-        bits=8 * dtype.itemsize,
-    )
+    """Return the C expression. `in_range` promises that an integer result does not overflow."""
+    template = (_ON_FLOATS if dtype in FLOATS else _ON_INTEGERS)[op]
+    unsigned = f"({_UNSIGNED[dtype]})" if dtype in _UNSIGNED and not in_range else ""
+    return template.format(*operands, f="" if dtype == float64 else "f", u=unsigned)
 
 
 def cast(value: str, source: DType, dtype: DType) -> str:
-    """Not yet rounded to a 16-bit float."""
+    """Convert between dtypes. The caller rounds the result if it is a 16-bit float."""
     converted = f"({register_type(dtype)}){value}"
     if source not in FLOATS or dtype not in INTEGERS:
         return converted

@@ -19,7 +19,7 @@ DEEPEST_INLINED = 4
 """A product of so few terms is bound by memory, and gains more from fusing with its neighbours."""
 MOST_WORKSPACE = 32 << 20
 ALIGNMENT = 256
-"""Of every operand and of the workspace, in bytes."""
+"""The alignment of every operand and of the workspace, in bytes."""
 
 # These and SIGNATURES are spelled as in cublasLt.h, against which a test holds them.
 CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
@@ -117,8 +117,8 @@ class Matmul(NamedTuple):
         if swapped:
             a, b, m, n = b, a, n, m
         counts = [prod(map(sizes.__getitem__, g)) for g in (equation.batch, m, n, equation.summed)]
-        batch, rows, columns, depth = counts
-        return Matmul(node.dtype, batch, rows, columns, depth, a not in m, b in n, swapped)
+        batch, rows, columns, k = counts
+        return Matmul(node.dtype, batch, rows, columns, k, a not in m, b in n, swapped)
 
     def __str__(self) -> str:
         flags = "NT"[self.transpose_a] + "NT"[self.transpose_b]

@@ -36,7 +36,7 @@ class Transfer(NamedTuple):
     done: Any
     size: int
     memory: tuple[Any, ...]
-    """Kept from being handed out again until the transfer is done."""
+    """Memory that must not be reused until the transfer is done."""
 
 
 @cache
@@ -180,7 +180,7 @@ class Device:
     # Code
 
     def functions(self, sources: Sequence[Source]) -> list[Any]:
-        """Those that are new are compiled side by side."""
+        """Load the functions, compiling new ones in parallel."""
         if new := [source for source in dict.fromkeys(sources) if source not in self._functions]:
             with ThreadPoolExecutor() as pool:
                 cubins = list(pool.map(lambda each: nvrtc.cubin(each.text, self.architecture), new))

@@ -39,11 +39,11 @@ class Executable:
                 step: Step = partial(_launch, device, function, launch.blocks)
                 self._steps.append((step, launch.arguments))
             elif (call := library_call(kernel)) is None:
-                self._steps.append((partial(_perform, device, kernel), _operands(kernel)))
+                self._steps.append((partial(_perform, device, kernel), kernel.call_buffers))
             else:
                 planned = _planned(call, device, target)
                 self.scratch_bytes = max(self.scratch_bytes, arena.bytes + planned.workspace_bytes)
-                self._steps.append((planned, _operands(kernel)))
+                self._steps.append((planned, kernel.call_buffers))
 
     def bound(self, external: Sequence[int], scratch: int) -> list[Callable[[], None]]:
         """Each step, ready to start, given the addresses of the plan's external buffers."""
@@ -83,12 +83,6 @@ def _planned(
     )
 
 
-def _operands(kernel: Kernel) -> list[Buffer]:
-    """A call's inputs and then its result. Unlike in `arguments`, one buffer may stand twice."""
-    call = kernel.body[-1]
-    return [each.attribute.buffer for each in (*(kernel.body[n] for n in call.args), call)]
-
-
 def _launch(device: Device, function: Any, blocks: int, addresses: Sequence[int], _: int) -> None:
     device.launch(function, blocks, addresses)
 
@@ -98,7 +92,7 @@ def _perform(device: Device, kernel: Kernel, addresses: Sequence[int], _: int) -
     assert isinstance(node.primitive, External)
     views = [
         device.view(address, (buffer.size,), buffer.dtype, (1,), None)
-        for address, buffer in zip(addresses, _operands(kernel), strict=True)
+        for address, buffer in zip(addresses, kernel.call_buffers, strict=True)
     ]
     with device.stream:
         node.primitive.perform(*views, **node.params)

@@ -45,7 +45,7 @@ class GpuProgram:
         self._block = _shared_block(device, end + executable.scratch_bytes)
         self._scratch = self._block.address + end
         self._offsets = dict(zip(passing, starts, strict=True))
-        self._homes = {each: _home(device, each, at) for each, at in plan.variables.items()}
+        self._homes = {each: _storage_of(device, each, at) for each, at in plan.variables.items()}
         with device.busy:
             self._constants = [GpuArray.uploaded(device, each) for each in plan.constants.values()]
         self._steps = self._bound(self._homes.values())
@@ -71,9 +71,9 @@ class GpuProgram:
             steps, runs = self._bound(copies), list[list[float]]()
             deadline = perf_counter() + seconds
             while len(runs) < 3 or perf_counter() < deadline:
-                for copy, (variable, home) in zip(copies, self._homes.items(), strict=True):
+                for copy, (variable, storage) in zip(copies, self._homes.items(), strict=True):
                     size = self.plan.variables[variable].buffer.bytes
-                    self._device.copy(copy.address, home.address, size)
+                    self._device.copy(copy.address, storage.address, size)
                 runs.append(self._device.milliseconds(steps))
         milliseconds: list[float] = np.median(runs, axis=0).tolist()
         return milliseconds
@@ -92,10 +92,10 @@ class GpuProgram:
 
     def _receive(self, inputs: Sequence[Any]) -> None:
         if self._generation != Parameter.generation:
-            for variable, home in self._homes.items():
+            for variable, storage in self._homes.items():
                 order = self.plan.variables[variable].order
                 terms = (self._device, order)
-                variable.resident_buffer(terms, partial(_place, home, order), GpuArray.download)
+                variable.resident_buffer(terms, partial(_place, storage, order), GpuArray.download)
             self._generation = Parameter.generation
         from_host = []
         for buffer, array in zip(self.plan.inputs, inputs, strict=True):
@@ -107,7 +107,7 @@ class GpuProgram:
         self._device.upload(from_host)
 
     def _results(self) -> list[GpuArray]:
-        """Copies, which the next call leaves alone."""
+        """Return copies of the outputs, which the next call cannot overwrite."""
         device, together, arrival = self._device, None, None
         if self._small:
             together = device.allocate(self._small_bytes)
@@ -130,22 +130,22 @@ def _empty(device: Device, placed: Placed) -> GpuArray:
     return GpuArray.empty(device, shape, buffer.dtype, dense_strides(shape, order))
 
 
-def _home(device: Device, variable: Parameter, placed: Placed) -> GpuArray:
-    """Where all programs keep a variable. A new value goes there too, so no graph goes stale."""
+def _storage_of(device: Device, variable: Parameter, placed: Placed) -> GpuArray:
+    """Return a variable's one device buffer. New values go there too, so no graph goes stale."""
     key = device, id(variable), placed.order
-    home = _homes.get(key)
-    if home is None:
-        home = _homes[key] = _empty(device, placed)
-    return home
+    storage = _homes.get(key)
+    if storage is None:
+        storage = _homes[key] = _empty(device, placed)
+    return storage
 
 
-def _place(home: GpuArray, order: Order, values: Array) -> GpuArray:
-    home.device.upload([(home.address, values.transpose(order))])
-    return home
+def _place(storage: GpuArray, order: Order, values: Array) -> GpuArray:
+    storage.device.upload([(storage.address, values.transpose(order))])
+    return storage
 
 
 def _shared_block(device: Device, size: int) -> GpuArray:
-    """A program leaves nothing in its block between calls, so any that is large enough does."""
+    """Reuse any block that is large enough: programs keep nothing there between calls."""
     for block in _blocks:
         if block.device is device and block.shape[0] >= size:
             return block

@@ -23,24 +23,24 @@ def grouped(plan: Plan) -> list[list[Kernel]]:
     """Groups in running order. No kernel of a group depends on another, and a call stands alone."""
     kernels = _without_copied_outputs(plan)
     needs = _hazards(kernels)
-    waiting = {place for place, kernel in enumerate(kernels) if _is_small(kernel)}
+    waiting = {index for index, kernel in enumerate(kernels) if _is_small(kernel)}
     groups: list[list[Kernel]] = []
 
     def release(wanted: Iterable[int]) -> None:
         for level in _levels(wanted, needs, waiting):
             waiting.difference_update(level)
-            groups.extend(_within_limit([kernels[place] for place in level]))
+            groups.extend(_within_limit([kernels[index] for index in level]))
 
     # What comes from variables alone, such as weights in half precision, can all be done first.
     variables = {placed.buffer for placed in plan.variables.values()}
     release(
-        place
-        for place in sorted(waiting)
-        if not needs[place] and kernels[place].reads and variables.issuperset(kernels[place].reads)
+        index
+        for index in sorted(waiting)
+        if not needs[index] and kernels[index].reads and variables.issuperset(kernels[index].reads)
     )
-    for place, kernel in enumerate(kernels):
+    for index, kernel in enumerate(kernels):
         if not _is_small(kernel):
-            release(needs[place])
+            release(needs[index])
             groups.append([kernel])
     release(sorted(waiting))
     return groups
@@ -55,23 +55,23 @@ def _hazards(kernels: Sequence[Kernel]) -> list[set[int]]:
     """For each kernel, the earlier ones that write what it uses or read what it overwrites."""
     needs = dependencies(kernels)
     readers: defaultdict[Buffer, set[int]] = defaultdict(set)
-    for place, kernel in enumerate(kernels):
+    for index, kernel in enumerate(kernels):
         for buffer in kernel.writes:
-            needs[place] |= readers[buffer]
+            needs[index] |= readers[buffer]
         for buffer in kernel.reads:
-            readers[buffer].add(place)
+            readers[buffer].add(index)
     return needs
 
 
 def _levels(wanted: Iterable[int], needs: Sequence[set[int]], waiting: set[int]) -> list[list[int]]:
-    """The waiting kernels among the wanted and all they need, each as late as it can run."""
+    """Arrange the wanted kernels that still wait, and all they need, as late as possible."""
     heights = dict.fromkeys(waiting.intersection(wanted), 0)
     levels: defaultdict[int, list[int]] = defaultdict(list)
-    for place in range(max(heights, default=-1), -1, -1):
-        if place in heights:
-            levels[heights[place]].insert(0, place)
-            for earlier in needs[place] & waiting:
-                heights[earlier] = max(heights.get(earlier, 0), heights[place] + 1)
+    for index in range(max(heights, default=-1), -1, -1):
+        if index in heights:
+            levels[heights[index]].insert(0, index)
+            for earlier in needs[index] & waiting:
+                heights[earlier] = max(heights.get(earlier, 0), heights[index] + 1)
     return [levels[height] for height in sorted(levels, reverse=True)]
 
 

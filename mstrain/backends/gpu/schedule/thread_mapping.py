@@ -23,51 +23,57 @@ FEWEST_TERMS = 8
 
 
 @dataclass(frozen=True)
-class Threads:
-    """A thread takes `lanes` neighbours along the last axis; `kept` and `terms` count such vectors.
+class ThreadMapping:
+    """A thread takes `lanes` neighbours along the last axis; `points` and `terms` count vectors.
 
-    A team of threads in each of `parts` blocks shares the terms of one kept point. A team's threads
-    are neighbours if the last axis is reduced, and otherwise as far apart as the block has teams.
-    In a scatter each thread of a team instead owns some of the places that are added to.
+    In each of `parts` blocks, a group of threads cooperates on the reduction of one point. They
+    are adjacent if the last axis is reduced, and otherwise `groups` apart. In a scatter, each
+    thread of a group instead owns some of the rows that are added to.
     """
 
     lanes: int
-    kept: int
+    points: int
     terms: int
-    team: int
+    group_size: int
     parts: int
     in_rows: bool
 
     @staticmethod
-    def of(kernel: Kernel, wanted: int) -> Threads:
-        """`wanted` threads keep the device busy."""
-        kept, terms = kernel.size // kernel.reduced_size, kernel.reduced_size
+    def of(kernel: Kernel, wanted: int) -> ThreadMapping:
+        """Map the kernel to threads, of which `wanted` keep the device busy."""
+        points, terms = kernel.size // kernel.reduced_size, kernel.reduced_size
         if kernel.accumulates:
-            return Threads(1, kept, terms, BLOCK // WARP, _owner_blocks(kernel, wanted), False)
+            return ThreadMapping(
+                1, points, terms, BLOCK // WARP, _owner_blocks(kernel, wanted), False
+            )
         lanes, in_rows = _lanes(kernel, wanted), kernel.reduced[-1]
         if in_rows:
             terms //= lanes
-            team = min(WARP, _power_of_two(kernel.extents[-1] // lanes))
+            group_size = min(WARP, _power_of_two(kernel.extents[-1] // lanes))
             largest, fewest_terms = BLOCK, 1
         else:
-            kept //= lanes
-            team = 1
-            largest, fewest_terms = BLOCK // min(NARROWEST_TILE, _power_of_two(kept)), 4
-        while team < largest and 2 * team * fewest_terms <= terms and kept * team < wanted:
-            team *= 2
-        return Threads(
-            lanes, kept, terms, team, part_count(kernel) if kernel.blocks else 1, in_rows
+            points //= lanes
+            group_size = 1
+            largest, fewest_terms = BLOCK // min(NARROWEST_TILE, _power_of_two(points)), 4
+        while (
+            group_size < largest
+            and 2 * group_size * fewest_terms <= terms
+            and points * group_size < wanted
+        ):
+            group_size *= 2
+        return ThreadMapping(
+            lanes, points, terms, group_size, part_count(kernel) if kernel.blocks else 1, in_rows
         )
 
     @property
-    def teams(self) -> int:
-        """In one block."""
-        return BLOCK // self.team
+    def groups(self) -> int:
+        """The number of groups in one block."""
+        return BLOCK // self.group_size
 
     @property
     def tiles(self) -> int:
-        """The blocks that cover the kept points once."""
-        return ceil_div(self.kept, self.teams)
+        """The blocks that cover the parallel points once."""
+        return ceil_div(self.points, self.groups)
 
     @property
     def blocks(self) -> int:
@@ -75,16 +81,16 @@ class Threads:
 
     @property
     def spacing(self) -> int:
-        """From one thread of a team to the next."""
-        return 1 if self.in_rows else self.teams
+        """The distance between consecutive threads of a group."""
+        return 1 if self.in_rows else self.groups
 
 
 def useful_parts(kernel: Kernel, wanted: int) -> int:
     """Among how many blocks each of the kernel's reductions should be split."""
     if kernel.passes != 1 or not any(kernel.instructions(REDUCTIONS)):
         return 1
-    threads = Threads.of(kernel, wanted)
-    each = threads.terms // threads.team
+    threads = ThreadMapping.of(kernel, wanted)
+    each = threads.terms // threads.group_size
     if each <= MOST_TERMS:
         return 1
     return max(1, min(wanted // (threads.tiles * BLOCK), each // FEWEST_TERMS))
@@ -106,7 +112,7 @@ def _lanes(kernel: Kernel, wanted: int) -> int:
 
 
 def _owner_blocks(kernel: Kernel, wanted: int) -> int:
-    """Every owner reads all the indices, so there are fewer of them than would fill the device."""
+    """Count a scatter's blocks. Each reads all indices, so they are fewer than fill the device."""
     (_, *shift) = next(kernel.instructions({"accumulate"})).args
     if not shift:
         return 1
@@ -117,5 +123,5 @@ def _owner_blocks(kernel: Kernel, wanted: int) -> int:
 
 
 def _power_of_two(number: int) -> int:
-    """The largest that is no larger."""
+    """Round down to a power of two."""
     return 1 << (number.bit_length() - 1)
