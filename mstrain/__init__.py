@@ -9,6 +9,7 @@ _MODULES = {
     "models": "mstrain.models",
     "nn": "mstrain.nn",
     "ops": "mstrain.ops",
+    "tasks": "mstrain.tasks",
 }
 _MEMBERS = {
     "mstrain.core": (
@@ -18,6 +19,7 @@ _MEMBERS = {
     "mstrain.interchange": "load_checkpoint load_param_into_net save_checkpoint",
     "mstrain.ops": "grad value_and_grad",
     "mstrain.train.run": "run",
+    "mstrain.inference.trained": "load_run",
 }
 _HOMES = {name: module for module, names in _MEMBERS.items() for name in names.split()}
 

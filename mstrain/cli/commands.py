@@ -110,7 +110,8 @@ def init(name: str) -> None:
 def list_types(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
     """Show the types that a config can name, with their keys.
 
-    A kind is cell, loss, initializer, optimizer, schedule, source, augmentation or config.
+    A kind is cell, loss, initializer, optimizer, schedule, source, augmentation, task, metric or
+    config.
     """
     from mstrain.cli.listing import show_listing
 

@@ -1,24 +1,48 @@
 """The commands that use a finished run."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mstrain.cli.program import UserPath, main, print_json, takes_json, takes_overrides, working
 
+if TYPE_CHECKING:
+    from mstrain.inference.load import Opening
+
 _PATH = UserPath()
 
-_takes_run = click.argument("run", type=_PATH)
-_takes_trust = click.option(
-    "--allow-plugins", is_flag=True, help="Run the plugins that the run's config names."
-)
 
+def _takes_run(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command an `opening`, made of RUN, its overrides and the options below."""
 
-def _writes(suffix: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(
-        "--out", type=_PATH, required=True, metavar=f"FILE.{suffix}", help="The file to write."
+    @wraps(command)
+    def with_opening(
+        run: Path, overrides: tuple[str, ...], allow_plugins: bool, weights: Any, **others: Any
+    ) -> None:
+        from mstrain.inference.load import Opening
+
+        command(Opening(run, overrides, allow_plugins, weights), **others)
+
+    chooses = click.option(
+        "--weights",
+        type=click.Choice(["best", "last"], case_sensitive=False),
+        help="Use the best epoch's or the last step's, also of a run that has not finished.",
     )
+    trusts = click.option(
+        "--allow-plugins", is_flag=True, help="Run the plugins that the run's config names."
+    )
+    return click.argument("run", type=_PATH)(chooses(trusts(with_opening)))
+
+
+def _writes(
+    metavar: str, help: str = "The file to write."
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option("--out", type=_PATH, required=True, metavar=metavar, help=help)
 
 
 def _say(line: str) -> None:
@@ -31,17 +55,14 @@ def _say(line: str) -> None:
 @_takes_run
 @takes_overrides
 @click.option("--data", type=_PATH, help="Evaluate on all of this file or folder instead.")
-@_takes_trust
 @takes_json
-def evaluate(
-    run: Path, overrides: tuple[str, ...], data: Path | None, allow_plugins: bool, as_json: bool
-) -> None:
-    """Measure a finished run on its own evaluation data, or on other data."""
+def evaluate(opening: Opening, data: Path | None, as_json: bool) -> None:
+    """Measure a trained run on its own evaluation data, or on other data."""
     from mstrain.cli.terminal import counted, metrics
-    from mstrain.inference.load import evaluate_run
+    from mstrain.inference.evaluate import evaluate_run
 
     with working():
-        result = evaluate_run(run, overrides, data, allow_plugins)
+        result = evaluate_run(opening, data)
     if as_json:
         print_json(result)
     else:
@@ -52,31 +73,27 @@ def evaluate(
 @_takes_run
 @click.argument("source", metavar="INPUT", type=_PATH)
 @takes_overrides
-@_writes("csv")
-@_takes_trust
-def predict(
-    run: Path, source: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool
-) -> None:
+@_writes("PATH", "A .csv, .parquet or .npy file, or a folder for masks.")
+def predict(opening: Opening, source: Path, out: Path) -> None:
     """Write a prediction for each row or image of INPUT."""
     from mstrain.cli.terminal import counted
-    from mstrain.inference import predict as prediction
+    from mstrain.inference.predict import predict
 
     with working():
-        rows = prediction.predict(run, source, out, overrides, allow_plugins)
+        rows = predict(opening, source, out)
     _say(f"Wrote {counted(rows, 'prediction')} to {out}")
 
 
 @main.command()
 @_takes_run
 @takes_overrides
-@_writes("onnx")
-@_takes_trust
-def export(run: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool) -> None:
-    """Write a finished run's network as ONNX, for any batch size."""
-    from mstrain.inference import export as exporting
+@_writes("FILE.onnx")
+def export(opening: Opening, out: Path) -> None:
+    """Write a trained run's network as ONNX, for any batch size."""
+    from mstrain.inference.export import export
 
     with working():
-        ports = exporting.export(run, out, overrides, allow_plugins)
+        ports = export(opening, out)
     _say(f"Wrote {out}")
     for name, dtype, shape, meaning in ports:
         _say(f"  {name}: {dtype} ({', '.join(shape)})" + (f", {meaning}" if meaning else ""))
@@ -84,7 +101,7 @@ def export(run: Path, overrides: tuple[str, ...], out: Path, allow_plugins: bool
 
 @main.command()
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=_PATH)
-@_writes("html")
+@_writes("FILE.html")
 def report(runs: tuple[Path, ...], out: Path) -> None:
     """Write one page with the runs' curves, confusion matrices and config differences."""
     from mstrain.report import write_report

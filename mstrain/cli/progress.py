@@ -32,10 +32,12 @@ class LineCallback(Callback):
         self._console = output
         self._last_line = monotonic()
         self._steps = self._epochs = 0
+        self._shown = {"loss"}
 
     def started(self, experiment: Experiment) -> None:
         config, dataset = experiment.config, experiment.dataset
         self._steps = experiment.steps
+        self._shown |= {experiment.goal.metric, *list(experiment.model.metrics)[:1]}
         self._epochs = ceil(experiment.steps / experiment.steps_per_epoch)
         precision = "" if config.amp.level == "O0" else f", {config.amp.level} {config.amp.dtype}"
         ranks = f", {counted(config.parallel.device_num, 'rank')}" if config.parallel else ""
@@ -57,7 +59,9 @@ class LineCallback(Callback):
         crowded = self._epochs > MOST_QUICK_EPOCH_LINES and monotonic() - self._last_line < 1
         if not crowded or record["epoch"] == self._epochs:
             parts = [
-                f"{part} {metrics(record[part])}" for part in ("train", "eval") if part in record
+                f"{part} {metrics({k: v for k, v in record[part].items() if k in self._shown})}"
+                for part in ("train", "eval")
+                if part in record
             ]
             self._say("  ".join([self._position("epoch", record["epoch"], self._epochs), *parts]))
 

@@ -27,6 +27,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     if evaluation := summary.get("eval"):
         rows["eval"] = f"{metrics(evaluation)} on {counted(evaluation['samples'], 'sample')}"
+    if baseline := summary.get("baseline"):
+        rows["baseline"] = f"{metrics(baseline)}, knowing nothing of the inputs"
     if best := summary.get("best"):
         rows["best"] = f"{metrics(best['eval'])} after epoch {best['epoch']:,}"
     rows["saved in"] = str(

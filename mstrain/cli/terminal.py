@@ -44,8 +44,10 @@ def show_error(message: str) -> None:
 
 def metric(name: str, value: float | None) -> str:
     if value is None:
-        return "not finite"
-    return f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+        return "not finite" if name == "loss" else "undefined"
+    from mstrain.core.registry import lookup
+
+    return f"{value:.2%}" if getattr(lookup("metric", name), "is_share", False) else f"{value:.4g}"
 
 
 def metrics(values: Mapping[str, Any]) -> str:

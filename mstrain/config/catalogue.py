@@ -12,7 +12,8 @@ from mstrain.config.initializers import InitializerSpec
 from mstrain.config.keys import REQUIRED, Key, Keys, keys_of, mapping_schema
 from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.optimization import OptimizerSpec, ScheduleSpec
-from mstrain.config.settings import Config, DataSpec
+from mstrain.config.settings import AugmentationSpec, Config, DataSpec
+from mstrain.config.tasks import MetricSpec, TaskSpec
 from mstrain.config.value_types import Schema
 from mstrain.core.dtypes import float32, int32
 from mstrain.core.shapes import Spec
@@ -42,9 +43,11 @@ class TypeListing(NamedTuple):
 
 
 def kinds() -> list[type[Component]]:
-    """The class of each kind of type: the usual ones first, then any that settings adds."""
-    usual = [CellSpec, LossSpec, InitializerSpec, OptimizerSpec, ScheduleSpec, DataSpec]
-    return list(dict.fromkeys([*usual, *Component.__subclasses__()]))
+    """The class of each kind of type."""
+    return [
+        *(CellSpec, LossSpec, InitializerSpec, OptimizerSpec, ScheduleSpec),
+        *(DataSpec, AugmentationSpec, TaskSpec, MetricSpec),
+    ]
 
 
 def list_types() -> list[TypeListing]:

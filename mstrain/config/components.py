@@ -67,6 +67,22 @@ class Component:
         return cls(type=name, factory=factory, arguments=values, entry=entry, **common)
 
     @classmethod
+    def implied(cls, written: Mapping[str, Any], cause: Entry) -> Self:
+        """Return a component that the config does not spell out, but that follows from `cause`."""
+        return cls.read(Entry.of(written, cause.location, cls.kind))
+
+    @classmethod
+    def list_form(cls) -> Form:
+        """For a key whose value is a list of such components, or a lone one."""
+        return Form(
+            lambda entry: tuple(map(cls.read, entry.items())) or None,
+            lambda: {
+                "anyOf": [{"type": "array", "items": cls.form().schema()}, cls.form().schema()],
+                "title": f"a list of {cls.kind}s",
+            },
+        )
+
+    @classmethod
     def _without_leftovers(cls, entry: Entry, keys: Keys) -> Entry:
         """A new type drops the keys that it lacks. One that was a mistake before remains one."""
         assert isinstance(entry.value, dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,10 +25,10 @@ MAX_CELLS = 10_000
 
 
 class Reference(NamedTuple):
-    """`name` for all outputs of a cell, `name.1` for its second."""
+    """`name` for all outputs of a cell, `name.1` for its second, `input.ids` for a named input."""
 
     name: str
-    position: int | None = None
+    position: int | str | None = None
 
     def written(self) -> str:
         return self.name if self.position is None else f"{self.name}.{self.position}"
@@ -39,9 +40,13 @@ def _read_references(entry: Entry) -> tuple[Reference, ...]:
         raise entry.mismatch(expected)
     references = []
     for item in entry.items():
-        if not (found := re.fullmatch(r"([^.]+)(?:\.([0-9]{1,6}))?", item.word(expected))):
+        word = item.word(expected)
+        if found := re.fullmatch(r"([^.]+)(?:\.([0-9]{1,6}))?", word):
+            references.append(Reference(found[1], None if found[2] is None else int(found[2])))
+        elif found := re.fullmatch(rf"{INPUT}\.([^\W\d]\w*)", word):
+            references.append(Reference(INPUT, found[1]))
+        else:
             raise item.mismatch("the name of a cell in this list, such as `fc` or `heads.0`")
-        references.append(Reference(found[1], None if found[2] is None else int(found[2])))
     return tuple(references)
 
 
@@ -132,6 +137,16 @@ class CellSpec(Component):
         for child in self.children():
             yield from child.walk()
 
+    def named_inputs(self) -> dict[str, bool]:
+        """Return the names that the cell has for its inputs, and whether each must exist."""
+        if self.factory is Sequential:
+            wired = (each for layer in self.children() for each in layer.inputs or ())
+            return {each.position: True for each in wired if isinstance(each.position, str)}
+        construct = getattr(self.factory, "construct", None)
+        _, *parameters = inspect.signature(construct or (lambda self: None)).parameters.values()
+        named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return {each.name: each.default is each.empty for each in named} if len(named) > 1 else {}
+
     def sharded_cells(self, path: tuple[str, ...] = ()) -> Iterator[str]:
         """In words, the cells from this one down that have a strategy."""
         if self.shard is not None:
@@ -190,6 +205,13 @@ def as_sequential(layers: Entry) -> Entry:
         "layers": replace(layers, key="layers", former_types=()),
     }
     return replace(layers, value=long_form)
+
+
+def long_form(cell: Any) -> Any:
+    """Return a cell, as a config spells it, as a mapping."""
+    if isinstance(cell, list):
+        return {"type": "Sequential", "layers": cell}
+    return {"type": cell} if isinstance(cell, str) else cell
 
 
 def _check_wiring(spec: CellSpec, sequential: Sequential) -> None:

@@ -14,6 +14,7 @@ from mstrain.config.located import Entry
 from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.optimization import OptimizerSpec
 from mstrain.config.plugins import load_plugins
+from mstrain.config.tasks import MetricSpec, TaskSpec
 from mstrain.config.value_types import Form, choose, schema_of
 from mstrain.interchange import is_hub_name
 from mstrain.runtime.parallel import MOST_DEVICES
@@ -36,16 +37,7 @@ class AugmentationSpec(Component):
     kind: ClassVar[str] = "augmentation"
 
 
-_AUGMENT = Form(
-    lambda entry: tuple(map(AugmentationSpec.read, entry.items())) or None,
-    lambda: {
-        "anyOf": [
-            {"type": "array", "items": AugmentationSpec.form().schema()},
-            AugmentationSpec.form().schema(),
-        ],
-        "title": "a list of augmentations",
-    },
-)
+_AUGMENT = AugmentationSpec.list_form()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +53,7 @@ class EarlyStop:
     """Stop after `patience` epochs in a row that beat the best by no more than `min_delta`."""
 
     patience: Count
-    metric: Literal["loss", "accuracy", "rmse", "mae", "r2"] = "loss"
+    metric: str = "loss"
     min_delta: Annotated[float, Ge(0)] = 0.0
 
 
@@ -151,6 +143,8 @@ _TRAIN = Form(
     lambda: mapping_schema(keys_of(Train)) | {"title": "a mapping with epochs or steps"},
 )
 _SOURCE, _CELL, _OPTIMIZER = DataSpec.form(), CellSpec.form(), OptimizerSpec.form()
+_TASK, _METRICS = TaskSpec.form(), MetricSpec.list_form()
+_OF_THE_TASK: Any = object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,14 +163,28 @@ class Config:
     deterministic: bool = True
     """False allows GPU convolutions whose rounding differs from run to run."""
     amp: Annotated[Amp, _AMP] = Amp("O0")
+    task: Annotated[TaskSpec | None, _TASK] = None
+    """By default it follows from the data and the loss."""
     data: Annotated[DataSpec, _SOURCE]
     network: Annotated[CellSpec, _CELL]
-    loss: Annotated[LossSpec | None, _LOSS]
+    loss: Annotated[LossSpec | None, _LOSS] = _OF_THE_TASK
+    metrics: Annotated[tuple[MetricSpec, ...] | None, _METRICS] = None
     optimizer: Annotated[OptimizerSpec, _OPTIMIZER]
     train: Annotated[Train, _TRAIN]
     parallel: Annotated[Parallel | None, _PARALLEL] = None
 
     def __post_init__(self) -> None:
+        task = self.task.task_class if self.task else None
+        if self.loss is _OF_THE_TASK:
+            if self.task is None or task is None or task.default_loss is None:
+                raise self.entry.location.error(f"the config needs `loss`, or a `task`: {_LOSS}")
+            loss = LossSpec.implied({"type": task.default_loss}, self.task.entry)
+            object.__setattr__(self, "loss", loss)
+        if self.loss is None and task is not None and task.labels is not None:
+            raise self.entry.location_of("loss").error(
+                "with `loss: none` the network gives a loss, and nothing that the `task` could"
+                " score; leave out one of the two"
+            )
         if self.parallel is not None and self.mode == "pynative":
             subject = next(iter(self.sharded_cells()), "the network")
             raise self.entry.location_of("mode").error(

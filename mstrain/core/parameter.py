@@ -120,8 +120,9 @@ class Parameter(Tensor):
         held: Held = self._value.held
         return held
 
-    def storage(self, order: Order) -> Array:
-        """Return a resident buffer on the host, dense in the given layout."""
+    def storage(self, order: Order | None = None) -> Array:
+        """Return a resident buffer on the host, dense in the given layout or else row-major."""
+        order = tuple(range(self.ndim)) if order is None else order
 
         def place(values: Array) -> Array:
             dense = aligned_empty(values.transpose(order).shape, self.dtype)

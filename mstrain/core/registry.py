@@ -3,11 +3,13 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import TypeVar, overload
 
 from mstrain.errors import UsageError
 
-KINDS = ("cell", "loss", "optimizer", "schedule", "source", "augmentation")
+KINDS = ("cell", "loss", "optimizer", "schedule", "source", "augmentation", "task", "metric")
 RESERVED = "sequential", "none"
 """Words that mean something else where a config names a type."""
 
@@ -49,6 +51,12 @@ def _add(name: str, cls: Class) -> Class:
 
 def _definition(cls: type) -> tuple[str, str]:
     return getattr(sys.modules.get(cls.__module__), "__file__", cls.__module__), cls.__qualname__
+
+
+def import_all(package: str) -> None:
+    """Import each module of a package, so that a new file's types need no list to be in."""
+    for module in iter_modules(sys.modules[package].__path__):
+        import_module(f"{package}.{module.name}")
 
 
 def lookup(kind: str, name: str) -> type | None:

@@ -4,7 +4,7 @@ from mstrain.data.augment import Augmentation, Transform, fit_augmentations, nor
 from mstrain.data.columns import Column
 from mstrain.data.dataset import Dataset, Split
 from mstrain.data.images.source import ImageFolder
-from mstrain.data.source import Source
+from mstrain.data.source import Request, Source
 from mstrain.data.sources.arrays import Arrays
 from mstrain.data.sources.cifar import Cifar10, Cifar100
 from mstrain.data.sources.digits import Digits
@@ -26,6 +26,7 @@ __all__ = [
     "ImageFolder",
     "Mnist",
     "Random",
+    "Request",
     "Source",
     "Split",
     "Text",

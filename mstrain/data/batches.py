@@ -19,6 +19,7 @@ from mstrain.data.dataset import Dataset, Split
 from mstrain.data.prefetch import ahead
 
 Batch: TypeAlias = tuple[Tensor, ...]
+"""A tensor for each of a split's `fields`, in their order. A compiled step takes them so."""
 Part: TypeAlias = Callable[[int], range]
 """Which rows to load of a batch that has so many, as `context.own_rows` says."""
 
@@ -136,12 +137,9 @@ class _Epoch:
         """The rows at `offsets` of each of the block's batches."""
         rows = block.of(self._order)
         rows = (rows if len(offsets) == block.rows else rows[:, offsets]).ravel()
-        inputs, *labels = self._split.columns
         if self._transforms and len(rows):
-            values = transformed(inputs, rows, self._transforms, self._draws(block, offsets))
-        else:
-            values = take(inputs, rows)
-        return [values, *(take(column, rows) for column in labels)]
+            return transformed(self._split, rows, self._transforms, self._draws(block, offsets))
+        return [take(column, rows) for column in self._split.columns]
 
     def _draws(self, block: _Block, offsets: Array) -> Array:
         """Uniform numbers for each row, fixed by its place in the epoch."""

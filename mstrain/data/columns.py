@@ -34,6 +34,10 @@ class Column(ABC):
     def read(self, rows: Array) -> Array:
         """A new array with the samples at these positions. Another thread may call this."""
 
+    def identity(self) -> bytes | None:
+        """What tells this column from any other, if that is cheaper to get than its samples."""
+        return None
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -130,6 +134,8 @@ def chunks(column: Array | Column, length: int | None = None) -> Iterator[slice]
 
 def stored(column: Computed) -> Array:
     """All samples of the column, in memory or in a scratch file."""
+    if len(column) * row_bytes(column) <= CHUNK_BYTES:
+        return column[:]
     if fits_in_memory(column):
         values = np.empty(column.shape, column.dtype)
 

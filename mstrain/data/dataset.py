@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ from mstrain.data.columns import (
     stored,
     take,
 )
+from mstrain.data.fields import IGNORED, INPUT, LABEL, Field
+from mstrain.data.fingerprint import fingerprint
 from mstrain.errors import UsageError
 
 Fitted: TypeAlias = dict[str, Any]
@@ -28,38 +31,56 @@ Fitted: TypeAlias = dict[str, Any]
 class Split:
     """Samples, one to a row, with their labels if they have any. float64 becomes float32.
 
-    `inputs` may be a memory-mapped array or a `Column`, which are read a batch at a time.
-    `names` says what each sample is called, and `notes` what was filled in or left out.
-    `label_fault` says why the labels that came with the samples cannot be used.
+    `inputs` is an array, or a mapping of them by name. Each may be memory-mapped or a `Column`,
+    which are read a batch at a time. `identifiers` are texts that tell the samples apart, by the
+    header under which they follow a prediction. `notes` say what was filled in or left out, and
+    `label_fault` why the labels that came with the samples cannot be used.
     """
 
     def __init__(
         self,
-        inputs: ArrayLike | Column,
-        labels: ArrayLike | None = None,
-        names: Sequence[str] | None = None,
+        inputs: ArrayLike | Column | Mapping[str, ArrayLike | Column],
+        labels: ArrayLike | Column | None = None,
+        identifiers: Mapping[str, Sequence[str] | Array | Column] | None = None,
         notes: Sequence[str] = (),
         label_fault: str | None = None,
     ) -> None:
-        self.inputs = _checked(inputs, "inputs")
+        named = inputs if isinstance(inputs, Mapping) else {INPUT: inputs}
+        if not named or LABEL in named:
+            raise UsageError(f"a split needs an input, and none may be called `{LABEL}`")
+        self.fields = {name: _checked(values, "inputs") for name, values in named.items()}
+        """The inputs by name, and then the labels."""
+        self.inputs = next(iter(self.fields.values()))
+        """The first input, which augmentations and `full_scale` apply to."""
         self.labels: Array | None = None
         if labels is not None:
             values = _checked(labels, "labels")
             self.labels = stored(values) if isinstance(values, Computed) else np.asarray(values)
-            if len(values) != len(self.inputs):
-                raise UsageError(f"there are {len(self.inputs)} inputs but {len(values)} labels")
-        self.names, self.notes, self.label_fault = names, tuple(notes), label_fault
+            self.fields[LABEL] = self.labels
+        for name, values in self.fields.items():
+            if len(values) != len(self):
+                noun = "labels" if name == LABEL else f"rows of `{name}`"
+                raise UsageError(f"there are {len(self)} inputs but {len(values)} {noun}")
+        self.identifiers = dict(identifiers or {})
+        self.notes, self.label_fault = tuple(notes), label_fault
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     @property
     def columns(self) -> tuple[Array | Column, ...]:
-        return (self.inputs,) if self.labels is None else (self.inputs, self.labels)
+        return tuple(self.fields.values())
 
     def specs(self, rows: int) -> tuple[Spec, ...]:
         """What a batch of `rows` samples looks like."""
         return tuple(Spec((rows, *column.shape[1:]), column.dtype) for column in self.columns)
+
+    def without_labels(self) -> Split:
+        if self.labels is None:
+            return self
+        split = copy(self)
+        split.labels, split.fields = None, {k: v for k, v in self.fields.items() if k != LABEL}
+        return split
 
 
 @dataclass(frozen=True)
@@ -77,12 +98,20 @@ class Dataset:
     """The (mean, std) by which labels were standardised: label * std + mean is the original."""
     fitted: Fitted = field(default_factory=dict)
     """All that `Source.read` needs to prepare other data as this was, fit for JSON. The four
-    fields above and a sample's `input` and `label` (`shape` and `dtype`) are added to it."""
+    fields above are added to it, and the `shape` and `dtype` of a sample's `inputs` by name, of
+    its first `input` and of its `label`."""
     notes: tuple[str, ...] = ()
     """Sentences for the user, on what was filled in or left out."""
+    choices: Mapping[str, int] = field(default_factory=dict)
+    """For each input that holds ids, how many there are."""
+    task: str | None = None
+    """The task that such data is for, unless the config names another."""
+    digest: str | None = None
+    """A fingerprint of the data as it was read. By default the splits are hashed, which does not
+    suit samples whose last digits may differ from one machine to another."""
 
     def __post_init__(self) -> None:
-        if self.eval is not None and self.eval.specs(1) != self.train.specs(1):
+        if self.eval is not None and _form(self.eval) != _form(self.train):
             raise UsageError(
                 f"a training sample is {_described(self.train)},"
                 f" but an evaluation sample is {_described(self.eval)}"
@@ -97,12 +126,34 @@ class Dataset:
                     check_classes(split.labels, self.classes, f"the {name} data")
         object.__setattr__(self, "fitted", self.fitted | self._facts())
 
+    def samples(self) -> dict[str, int]:
+        return {"train": len(self.train), "eval": len(self.eval or ())}
+
+    def fingerprint(self) -> str:
+        splits = [self.train] if self.eval is None else [self.train, self.eval]
+        return self.digest or fingerprint(column for each in splits for column in each.columns)
+
+    def without_labels(self) -> Dataset:
+        return replace(
+            self,
+            train=self.train.without_labels(),
+            eval=self.eval and self.eval.without_labels(),
+            classes=None,
+            class_names=None,
+            label_scale=None,
+            fitted={key: value for key, value in self.fitted.items() if key != LABEL},
+        )
+
     def _facts(self) -> Fitted:
-        samples = [
-            {"shape": list(shape[1:]), "dtype": dtype.name} for shape, dtype in self.train.specs(1)
-        ]
+        inputs = {
+            name: Field(column.shape[1:], column.dtype, self.choices.get(name)).written()
+            for name, column in self.train.fields.items()
+        }
+        label = {LABEL: inputs.pop(LABEL)} if LABEL in inputs else {}
         return {
-            **dict(zip(("input", "label"), samples, strict=False)),
+            "inputs": inputs,
+            INPUT: next(iter(inputs.values())),
+            **label,
             "classes": self.classes and int(self.classes),
             "full_scale": self.full_scale and float(self.full_scale),
             "class_names": self.class_names and [str(name) for name in self.class_names],
@@ -114,8 +165,16 @@ def check_classes(labels: Array | None, classes: int, origin: str) -> None:
     """Refuse labels that are not class numbers from 0 to `classes - 1`."""
     if labels is None or labels.dtype.kind not in "iu":
         raise UsageError(f"{origin} has classes, so its labels must be integers")
-    if labels.min() < 0 or labels.max() >= classes:
-        position = tuple(np.argwhere((labels < 0) | (labels >= classes))[0])
+    if labels.min() >= 0 and labels.max() < classes:
+        return
+    for chunk in chunks(labels):
+        wrong = (labels[chunk] < 0) | (labels[chunk] >= classes)
+        if labels.ndim > 1 and labels.dtype.kind == "i":
+            wrong &= labels[chunk] != IGNORED
+        if not wrong.any():
+            continue
+        row, *inside = np.argwhere(wrong)[0]
+        position = chunk.start + row, *inside
         raise UsageError(
             f"sample {position[0] + 1} of {origin} has the label {labels[position]};"
             f" with {classes} classes, labels go from 0 to {classes - 1}"
@@ -148,5 +207,12 @@ def _checked(values: ArrayLike | Column, name: str) -> Array | Column:
     return array
 
 
+def _form(split: Split) -> list[tuple[str, Spec]]:
+    return list(zip(split.fields, split.specs(1), strict=True))
+
+
 def _described(split: Split) -> str:
-    return " with a label of ".join(f"{dtype} {shape[1:]}" for shape, dtype in split.specs(1))
+    words = {name: f"{dtype} {shape[1:]}" for name, (shape, dtype) in _form(split)}
+    label = f" with a label of {words.pop(LABEL)}" if LABEL in words else ""
+    named = (each if name == INPUT else f"`{name}` of {each}" for name, each in words.items())
+    return " and ".join(named) + label

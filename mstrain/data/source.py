@@ -1,17 +1,67 @@
 """The base classes of everything that `data.type` can name."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from annotated_types import Ge, Lt
 
+from mstrain.core import Tensor
+from mstrain.core.dtypes import float32
 from mstrain.data.dataset import Dataset, Fitted, Split
-from mstrain.data.images.folders import read_images, takes_images
-from mstrain.data.io.array_files import is_array_file, read_array_file
+from mstrain.data.fields import Field
+from mstrain.data.images.folders import are_images, convert_images, read_images, takes_images
+from mstrain.data.io.array_files import convert_arrays, is_array_file, read_array_file
 from mstrain.errors import UsageError
 
+if TYPE_CHECKING:
+    from mstrain.data.preprocessing import Preprocessing
+
 EvalFraction: TypeAlias = Annotated[float, Ge(0), Lt(1)]
+LabelKind: TypeAlias = Literal["classes", "values", "flags"]
+"""One class a position, numbers, or several yes-or-no labels."""
+
+IN_MEMORY = Path("<memory>")
+"""Stands in for the `path` of data that the caller has passed."""
+
+
+class Given(NamedTuple):
+    """Data that is in memory: each part is a table, arrays, or a pair of inputs and labels."""
+
+    train: Any
+    eval: Any = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run asks of its source."""
+
+    seed: int
+    labels: LabelKind | None = None
+    """What the task or the loss takes, if it says."""
+    fields: frozenset[str] = frozenset()
+    """The names by which the network refers to its inputs."""
+    given: Given | None = None
+
+    @property
+    def wants_classes(self) -> bool | None:
+        return None if self.labels is None else self.labels == "classes"
+
+
+class RawInputs(NamedTuple):
+    """What an exported model takes, and how that becomes the inputs of a batch."""
+
+    fields: Mapping[str, Field]
+    meaning: str
+    prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs
+    restore: Callable[[Tensor], Tensor] = lambda first: first
+    """Undoes `prepare` for the first input."""
+    lists: Mapping[str, list[str]] = {}
+    """Names that explain the inputs, for the model's metadata."""
 
 
 class Source(ABC):
@@ -24,12 +74,16 @@ class Source(ABC):
         """Read the data. Anything random in it must depend on `seed` alone."""
 
     def load_for(self, seed: int, wants_classes: bool | None) -> Dataset:
-        """What a run calls. Override it where labels may be read as classes or as values.
+        """Override this where labels may be read as classes or as values.
 
         `wants_classes` is True for a loss over classes, False for a regression loss, and None
         when the loss does not say.
         """
         return self.load(seed)
+
+    def provide(self, request: Request) -> Dataset:
+        """What a run calls. Override it to see all that the run asks for."""
+        return self.load_for(request.seed, request.wants_classes)
 
     def read(self, path: Path, fitted: Fitted) -> Split:
         """Other data, prepared as the training data was, from `Dataset.fitted` alone.
@@ -40,7 +94,7 @@ class Source(ABC):
         """
         if not path.exists():
             raise UsageError(f"there is no {path}")
-        if is_array_file(path):
+        if is_array_file(path, fitted):
             return read_array_file(path, fitted)
         if takes_images(fitted):
             return read_images(path, fitted)
@@ -59,6 +113,22 @@ class Source(ABC):
             raise UsageError(split.label_fault or f"{path} has no labels to evaluate against")
         return split
 
+    def convert(self, inputs: Any, labels: Any, fitted: Fitted, labelled: bool) -> Split:
+        """As `read` or `read_labelled`, for data in memory. By default, arrays or images."""
+        if takes_images(fitted) and are_images(inputs):
+            inputs = convert_images(inputs, fitted)
+        return convert_arrays(inputs, labels if labelled else None, fitted, "the data")
+
+    def raw_inputs(self, data: Preprocessing) -> RawInputs:
+        """Override this where an exported model should do a part of the preparation."""
+        if data.full_scale is None:
+            return RawInputs(data.inputs, "samples as in the training data")
+        name, first = next(iter(data.inputs.items()))
+        return RawInputs(
+            data.inputs | {name: first._replace(dtype=float32)},  # every runtime can supply that
+            f"raw values, on which {data.full_scale:g} is full scale; the model scales them",
+        )
+
 
 class FileSource(Source):
     """The user's own data. `eval_path` holds that for evaluation, or else a fraction of it does."""
@@ -69,7 +139,30 @@ class FileSource(Source):
         self.eval_fraction = eval_fraction if eval_path is None else 0.0
 
     def load(self, seed: int) -> Dataset:
-        return self.load_for(seed, wants_classes=None)
+        return self.provide(Request(seed))
+
+    def load_for(self, seed: int, wants_classes: bool | None) -> Dataset:
+        kinds: dict[bool | None, LabelKind] = {True: "classes", False: "values"}
+        return self.provide(Request(seed, kinds.get(wants_classes)))
 
     @abstractmethod
-    def load_for(self, seed: int, wants_classes: bool | None) -> Dataset: ...
+    def provide(self, request: Request) -> Dataset: ...
+
+    def fraction_to_hold_out(self, request: Request) -> float:
+        has_its_own = request.given is not None and request.given.eval is not None
+        return 0.0 if has_its_own else self.eval_fraction
+
+    def separate_eval(self, request: Request, fitted: Fitted) -> Split | None:
+        """The evaluation data, if it is not a part of the training data."""
+        if request.given is not None and request.given.eval is not None:
+            return self.convert(*inputs_and_labels(request.given.eval), fitted, "label" in fitted)
+        return None if self.eval_path is None else self.read_labelled(self.eval_path, fitted)
+
+
+def inputs_and_labels(data: Any) -> tuple[Any, Any]:
+    """A tuple is a pair of them. Anything else is inputs, or a table that holds its own labels."""
+    if not isinstance(data, tuple):
+        return data, None
+    if len(data) != 2:
+        raise UsageError(f"a tuple of data is (inputs, labels), but this one has {len(data)} items")
+    return data[0], data[1]

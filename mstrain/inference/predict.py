@@ -1,21 +1,27 @@
-"""A finished run's predictions, as a CSV file."""
+"""A trained run's predictions, as a table, an array or a folder of masks."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-from mstrain.core.dtypes import Array
+from mstrain.core.dtypes import Array, float32
 from mstrain.data import Split
+from mstrain.data.images.files import ImageFiles
+from mstrain.data.images.folders import FILE
+from mstrain.data.images.masks import check_replaceable, write_mask
 from mstrain.errors import UsageError
-from mstrain.inference.load import FinishedRun, opened
-from mstrain.inference.output_guard import check_output
+from mstrain.inference.load import Opening, OpenRun, opened
+from mstrain.inference.outputs import check_predicts, first_outputs
+from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
-from mstrain.train.meaning import Meaning, first_outputs
+
+Columns: TypeAlias = list[tuple[str, Array]]
 
 # Where the list separator is a semicolon, a spreadsheet starts a cell after one too.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -23,76 +29,54 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?")
 _NEEDS_QUOTES = re.compile(r'[,;"\s]|^$')
 
 
-class _Columns(NamedTuple):
-    headers: list[str]
-    format: str
-    """Of each cell."""
-    cells: Array
+def predict(opening: Opening, source: Path, out: Path) -> int:
+    """Write a prediction for each sample of `source`, and return how many there are."""
+    with opened(opening) as run:
+        check_output(out, [opening.path], [source])
+        check_predicts(run)
+        write = _WRITERS.get(out.suffix.lower())
+        if run.model.task.predicts_masks and (out.is_dir() or not out.suffix):
+            split = run.read(source)
+            _write_masks(run, split, out)
+        elif write is None:
+            masks = ", or be a folder for masks" if run.model.task.predicts_masks else ""
+            raise UsageError(f"--out must end in .csv, .parquet or .npy{masks}, unlike {out}")
+        else:
+            split = run.read(source)
+            with replacing(out) as file:
+                write(run, split, file)
+    return len(split)
 
 
-def predict(
-    path: Path,
-    source: Path,
-    out: Path,
-    overrides: Sequence[str] = (),
-    allow_plugins: bool = False,
-) -> int:
-    """Write a row for each sample of `source`, and return how many there are."""
-    with opened(path, overrides, allow_plugins) as run:
-        check_output(out, [path], [source])
-        if run.objective.criterion is None and len(run.data.sample) > 1:
-            raise UsageError(
-                "with `loss: none` this network takes the labels too, and gives a loss and no"
-                " prediction; to predict, train it with its loss under `loss`"
-            )
-        split = run.read(source)
-        meaning, done = Meaning(run.objective, run.data), 0
-        with replacing(out) as file:
-            for output in first_outputs(run.objective, split, run.batch_size):
-                rows = range(done, done + len(output))
-                parts = [*_predicted(run, meaning, output), *_origins(run, split, rows)]
-                file.write(_lines(parts, with_header=not done).encode(errors="replace"))
-                done = rows.stop
-    return done
+def _tables(run: OpenRun, split: Split) -> Iterator[Columns]:
+    """Yield the task's columns and then the identifiers, some rows at a time."""
+    rows = slice(0, 0)
+    for output in first_outputs(run, split):
+        rows = slice(rows.stop, rows.stop + len(output))
+        columns = run.model.task.columns(output)
+        for name, texts in split.identifiers.items():
+            while name in columns:
+                name += "_"
+            columns[name] = np.array(texts[rows], object)
+        yield list(columns.items())
 
 
-def _predicted(run: FinishedRun, meaning: Meaning, output: Array) -> list[_Columns]:
-    if (scores := meaning.scores(output)) is None:
-        values = meaning.values(output)
-        return [_Columns(_prediction_headers(values.shape[1]), "%.9g", values)]
-    names = meaning.class_names(scores.shape[-1])
-    cells = np.array([text_cell(name) for name in names], object)
-    if "vocabulary" in run.data.fitted:
-        scores, output = scores[:, -1], output[:, -1]  # the character after the whole window
-    winners = cells[scores.argmax(-1).reshape(len(scores), -1)]
-    chosen = _Columns(_prediction_headers(winners.shape[1]), "%s", winners)
-    if winners.shape[1] > 1:
-        return [chosen]
-    probabilities = meaning.probabilities(scores, output).reshape(len(scores), -1)
-    return [chosen, _Columns([f"p_{name}" for name in names], "%.7g", probabilities)]
+def _write_csv(run: OpenRun, split: Split, file: BinaryIO) -> None:
+    for number, columns in enumerate(_tables(run, split)):
+        formats, cells = zip(*(_spelt(values) for _, values in columns), strict=True)
+        header = "" if number else ",".join(text_cell(name) for name, _ in columns) + "\n"
+        lines = (",".join(formats) + "\n") * len(cells[0])
+        text = header + lines % tuple(chain.from_iterable(zip(*cells, strict=True)))
+        file.write(text.encode(errors="replace"))
 
 
-def _prediction_headers(count: int) -> list[str]:
-    return ["prediction"] if count == 1 else [f"prediction_{each}" for each in range(count)]
-
-
-def _origins(run: FinishedRun, split: Split, rows: range) -> list[_Columns]:
-    """What tells the rows apart, where the input has no rows of its own."""
-    if split.names is not None:
-        header, texts = "file", split.names[rows.start : rows.stop]
-    elif vocabulary := run.data.fitted.get("vocabulary"):
-        windows = split.inputs[np.array(rows)].tolist()
-        header, texts = "context", ["".join(vocabulary[at] for at in each) for each in windows]
-    else:
-        return []
-    return [_Columns([header], "%s", np.array([[text_cell(text)] for text in texts], object))]
-
-
-def _lines(parts: Sequence[_Columns], with_header: bool) -> str:
-    header = ",".join(text_cell(name) for part in parts for name in part.headers) + "\n"
-    line = ",".join(part.format for part in parts for _ in part.headers) + "\n"
-    cells = np.hstack([part.cells.astype(object) for part in parts])
-    return header * with_header + (line * len(cells)) % tuple(cells.ravel())
+def _spelt(values: Array) -> tuple[str, list[object]]:
+    """Return a column's format and its cells."""
+    cells = values.tolist()
+    if values.dtype.kind == "f":
+        return "%.7g" if values.dtype == float32 else "%.9g", cells
+    texts = {each: text_cell(str(each)) for each in set(cells)}
+    return "%s", [texts[each] for each in cells]
 
 
 def text_cell(text: str) -> str:
@@ -100,3 +84,47 @@ def text_cell(text: str) -> str:
     if not _NUMBER.fullmatch(text):
         text = _FORMULA.sub(r"\1'", text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _write_parquet(run: OpenRun, split: Split, file: BinaryIO) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    tables = (pa.table(dict(columns)) for columns in _tables(run, split))
+    first = next(tables)
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_npy(run: OpenRun, split: Split, file: BinaryIO) -> None:
+    """What `load_run(...).predict` returns, with names as text of one width and not as objects."""
+    task = run.model.task
+    for number, output in enumerate(first_outputs(run, split)):
+        answers = task.answers(output)
+        if answers.dtype == object:
+            answers = answers.astype(np.array(task.class_names()).dtype)
+        if not number:
+            header = np.lib.format.header_data_from_array_1_0(answers)
+            whole = {"shape": (len(split), *answers.shape[1:]), "fortran_order": False}
+            np.lib.format.write_array_header_1_0(file, header | whole)
+        file.write(answers.tobytes())
+
+
+_WRITERS = {"": _write_csv, ".txt": _write_csv, ".csv": _write_csv}
+_WRITERS |= {".parquet": _write_parquet, ".npy": _write_npy}
+
+
+def _write_masks(run: OpenRun, split: Split, folder: Path) -> None:
+    """Each is named as its image, and has that image's own size."""
+    names = split.identifiers.get(FILE) or [str(row) for row in range(len(split))]
+    paths = [folder / PurePosixPath(name).with_suffix(".png") for name in names[:]]
+    if len(set(paths)) < len(paths):
+        raise UsageError("two images differ only in their ending, so one mask would be lost")
+    for path in paths:
+        check_replaceable(path)
+    masks = chain.from_iterable(map(run.model.task.predict, first_outputs(run, split)))
+    images = split.inputs
+    sizes = images.sizes(np.arange(len(split))) if isinstance(images, ImageFiles) else None
+    for row, (path, mask) in enumerate(zip(paths, masks, strict=True)):
+        write_mask(path, mask, sizes[row] if sizes else mask.shape, run.data.fitted)

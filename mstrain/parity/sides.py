@@ -106,7 +106,7 @@ class Side:
                 return self.experiment.step(*batch)
             if objective.criterion is None:
                 return objective(*batch)
-            return objective.predictor(batch[0])
+            return objective.predictor(*objective.inputs(batch))
 
         return self.perform(task, work)
 

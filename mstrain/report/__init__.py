@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mstrain.inference.output_guard import check_output
 from mstrain.report.page import render
 from mstrain.report.runs import read_runs
+from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
 
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from mstrain.report.markup import tag
-from mstrain.train.confusion import Confusion
 
 MOST_CLASSES = 20
 
 
-def matrix(confusion: Confusion, class_names: Sequence[str]) -> list[Element]:
-    counts, totals, mistakes = confusion.counts, Counter[int](), Counter[int]()
+def matrix(counts: Counter[tuple[int, int]], class_names: Sequence[str]) -> list[Element]:
+    totals, mistakes = Counter[int](), Counter[int]()
     for (true, predicted), count in counts.items():
         totals[true] += count
         for each in true, predicted:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
+from mstrain.core.registry import lookup
 from mstrain.report.charts import chart
 from mstrain.report.markup import run_label, tag
 from mstrain.report.matrix import matrix
-from mstrain.report.runs import STEP_CURVES, ReportedRun, number_at
+from mstrain.report.runs import STEP_CURVES, ReportedRun, number_at, score_paths
 
 Runs: TypeAlias = Sequence[ReportedRun]
 
@@ -19,27 +20,31 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _plain: Callable[[float], str] = "{:.4g}".format
 _whole: Callable[[float], str] = "{:,.0f}".format
 _RESULTS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "eval.accuracy": ("accuracy", "{:.2%}".format),
-    "eval.rmse": ("RMSE", _plain),
-    "eval.mae": ("MAE", _plain),
-    "eval.r2": ("R²", _plain),
-    "eval.loss": ("evaluation loss", _plain),
     "train.loss": ("training loss", _plain),
     "steps": ("steps", _whole),
     "seconds": ("seconds", "{:,.1f}".format),
     "samples_per_second": ("samples/s", _whole),
 }
 _CHARTS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "eval.accuracy": ("Evaluation accuracy", lambda share: f"{share * 100:.4g}%"),
-    "eval.rmse": ("Evaluation RMSE", "{:.6g}".format),
-    "eval.mae": ("Evaluation MAE", "{:.6g}".format),
-    "eval.r2": ("Evaluation R²", _plain),
-    "eval.loss": ("Evaluation loss", _plain),
     "train.loss": ("Training loss, mean of each epoch", _plain),
     "loss": ("Training loss", _plain),
     "learning_rate": ("Learning rate", _plain),
     "loss_scale": ("Loss scale", "{:.6g}".format),
 }
+_TITLES = {"r2": "R²", "iou": "IoU", "f1": "F1"} | {x: x.upper() for x in ("rmse", "mae", "auc")}
+
+
+def _title(path: str) -> str:
+    name = path.removeprefix("eval.")
+    return _TITLES.get(name, name.replace("_", " "))
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:.4g}%"
+
+
+def _is_share(path: str) -> bool:
+    return getattr(lookup("metric", path.removeprefix("eval.")), "is_share", False)
 
 
 def render(runs: Runs) -> str:
@@ -70,17 +75,29 @@ def _labels(runs: Runs) -> list[Element]:
 
 
 def _results(runs: Runs) -> Element:
-    paths = [path for path in _RESULTS if any(number_at(r.summary, path) is not None for r in runs)]
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {
+        path: (_title(path), "{:.2%}".format if _is_share(path) else _plain)
+        for run in runs
+        for path in score_paths(run.summary)
+    }
+    columns |= {"eval.loss": ("evaluation loss", _plain)} | _RESULTS
+    paths = [path for path in columns if any(number_at(r.summary, path) is not None for r in runs)]
     rows = []
     for label, run in zip(_labels(runs), runs, strict=True):
         values = {path: number_at(run.summary, path) for path in paths}
-        cells = [tag("td", "" if x is None else _RESULTS[path][1](x)) for path, x in values.items()]
+        cells = [tag("td", "" if x is None else columns[path][1](x)) for path, x in values.items()]
         unfinished = [tag("td", "not finished", colspan=len(paths) or 1, class_="muted")]
         rows.append([tag("th", label), *(unfinished if run.summary is None else cells)])
-    return _table(["run", *(_RESULTS[path][0] for path in paths)], rows, "results")
+    return _table(["run", *(columns[path][0] for path in paths)], rows, "results")
 
 
 def _curves(runs: Runs) -> list[Element]:
+    scores: dict[str, tuple[str, Callable[[float], str]]] = {
+        path: (f"Evaluation {_title(path)}", _percent if _is_share(path) else "{:.6g}".format)
+        for run in runs
+        for path in run.curves
+        if path.startswith("eval.")
+    }
     charts = [
         chart(
             title,
@@ -89,7 +106,7 @@ def _curves(runs: Runs) -> list[Element]:
             shown,
             may_be_logarithmic="loss" in path,
         )
-        for path, (title, shown) in _CHARTS.items()
+        for path, (title, shown) in (scores | _CHARTS).items()
         if any(path in run.curves for run in runs)
     ]
     if not charts:

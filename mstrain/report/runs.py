@@ -14,12 +14,11 @@ from mstrain.config.located import Entry
 from mstrain.config.merging import item_names
 from mstrain.errors import UsageError
 from mstrain.runs.folder import CONFUSION, METRICS, RunFolder
-from mstrain.train.confusion import Confusion
+from mstrain.tasks.metrics.counts import Confusion
 
 Points: TypeAlias = list[tuple[float, float]]
 
 STEP_CURVES = ("loss", "learning_rate", "loss_scale")
-EPOCH_CURVES = ("train.loss", "eval.loss", "eval.accuracy", "eval.rmse", "eval.mae", "eval.r2")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class ReportedRun:
     """The config's values by dotted path."""
     curves: dict[str, Points]
     class_names: tuple[str, ...]
-    confusion: Confusion | str | None
+    confusion: Counter[tuple[int, int]] | str | None
     """Text says why a run with classes has none."""
 
 
@@ -51,15 +50,22 @@ def number_at(row: Any, path: str) -> float | None:
     return row if is_number else None
 
 
+def score_paths(row: Any) -> list[str]:
+    """The dotted paths of the metrics in a summary or an epoch's row, with the loss last."""
+    scores = row.get("eval") if isinstance(row, dict) else None
+    names = [name for name in scores if name != "samples"] if isinstance(scores, dict) else []
+    return [f"eval.{name}" for name in sorted(names, key="loss".__eq__)]
+
+
 def _read(folder: RunFolder, name: str) -> ReportedRun:
-    data, summary = folder.description(), folder.summary()
-    has_classes = number_at(summary, "eval.accuracy") is not None
+    data, summary = folder.manifest()["data"], folder.summary()
+    has_classes = data["classes"] and number_at(summary, "eval.accuracy") is not None
     return ReportedRun(
         name=name,
         summary=summary,
         settings=dict(_flattened(folder.config(), "")),
         curves=_curves(folder),
-        class_names=tuple(map(str, data.class_names or ())),
+        class_names=tuple(map(str, data["class_names"] or ())),
         confusion=_confusion(folder) if has_classes else None,
     )
 
@@ -69,13 +75,13 @@ def _curves(folder: RunFolder) -> dict[str, Points]:
     for row in folder.metrics() if (folder.path / METRICS).is_file() else ():
         of_epoch = isinstance(row, dict) and "train" in row
         if (x := number_at(row, "epoch" if of_epoch else "step")) is not None:
-            for path in EPOCH_CURVES if of_epoch else STEP_CURVES:
+            for path in ["train.loss", *score_paths(row)] if of_epoch else STEP_CURVES:
                 if (y := number_at(row, path)) is not None:
                     curves[path].append((x, y))
     return dict(curves)
 
 
-def _confusion(folder: RunFolder) -> Confusion | str:
+def _confusion(folder: RunFolder) -> Counter[tuple[int, int]] | str:
     if not (folder.path / CONFUSION).is_file():
         return f"the folder has no {CONFUSION}"
     try:

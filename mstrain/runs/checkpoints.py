@@ -1,4 +1,4 @@
-"""Checkpoint files: arrays and a tally in safetensors, with a format version and a checksum."""
+"""Checkpoints: arrays and the run's progress in safetensors, with a version and a checksum."""
 
 from __future__ import annotations
 
@@ -6,18 +6,13 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from mstrain.core.dtypes import Array
 from mstrain.errors import UsageError
+from mstrain.runs.array_file import Arrays, StoredArray, open_arrays, pieces
 from mstrain.runs.folder import CHECKPOINTS, FORMAT, RunFolder, check_format
 from mstrain.runs.writer import RunWriter
-from mstrain.train.progress import Progress
-from mstrain.train.state import Arrays
 
 KEPT = 2
 """The newest, and one to fall back on."""
@@ -26,10 +21,14 @@ _HEADER, _BEST = "mstrain", "best/"
 _FILE_NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
-class Checkpoint(NamedTuple):
-    tally: Progress
-    state: Arrays
-    best: Arrays
+Held = TypeVar("Held", bound=Arrays)
+
+
+class Checkpoint(NamedTuple, Generic[Held]):
+    progress: dict[str, Any]
+    """The run's counters, among them `step`."""
+    state: Held
+    best: Held
     """The model after the best epoch so far, if one was evaluated."""
 
 
@@ -44,18 +43,20 @@ def checkpoint_paths(folder: RunFolder) -> list[Path]:
     return [folder.path / CHECKPOINTS / name for _, name in steps]
 
 
-def write_checkpoint(folder: RunWriter, checkpoint: Checkpoint) -> None:
+def write_checkpoint(folder: RunWriter, checkpoint: Checkpoint[Arrays]) -> None:
     """Older ones go only once this one is safely on the disk."""
-    arrays = checkpoint.state | {_BEST + name: each for name, each in checkpoint.best.items()}
-    header: dict[str, Any] = {"format": FORMAT, "tally": asdict(checkpoint.tally)}
+    arrays = {**checkpoint.state, **{_BEST + name: each for name, each in checkpoint.best.items()}}
+    header: dict[str, Any] = {"format": FORMAT, "tally": checkpoint.progress}
     header["checksum"] = _checksum(header, arrays)
-    name = f"{CHECKPOINTS}/step-{checkpoint.tally.step:09d}.safetensors"
+    name = f"{CHECKPOINTS}/step-{checkpoint.progress['step']:09d}.safetensors"
     folder.write_arrays(name, arrays, {_HEADER: json.dumps(header)})
     for path in checkpoint_paths(folder)[:-KEPT]:
         path.unlink()
 
 
-def newest_checkpoint(folder: RunWriter, note: Callable[[str], None]) -> Checkpoint | None:
+def newest_checkpoint(
+    folder: RunWriter, note: Callable[[str], None]
+) -> Checkpoint[dict[str, StoredArray]] | None:
     """The newest whole one. Those after it get `.damaged` added to their names."""
     damaged: dict[Path, Damaged] = {}
     for path in reversed(checkpoint_paths(folder)):
@@ -77,27 +78,26 @@ def newest_checkpoint(folder: RunWriter, note: Callable[[str], None]) -> Checkpo
     return None
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    from safetensors import SafetensorError, safe_open
-
+def read_checkpoint(path: Path) -> Checkpoint[dict[str, StoredArray]]:
+    """The arrays stay in the file until they are read."""
     try:
-        with safe_open(path, framework="np") as file:
-            names, header = file.keys(), json.loads(file.metadata()[_HEADER])
-            arrays = {name: np.asarray(file.get_tensor(name)) for name in names}
+        arrays, metadata = open_arrays(path)
+        names, header = list(arrays), json.loads(metadata[_HEADER])
         whole = header.pop("checksum") == _checksum(header, arrays)
-    except (SafetensorError, AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise Damaged("it is cut short, or not a checkpoint") from None
     if not whole:
         raise Damaged("its checksum does not match")
     check_format(header.get("format"), path)
     best = {name.removeprefix(_BEST): arrays.pop(name) for name in names if name.startswith(_BEST)}
-    return Checkpoint(Progress(**header["tally"]), arrays, best)
+    return Checkpoint(header["tally"], arrays, best)
 
 
-def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
     """Every later format has to keep this, as the version is read only once it matches."""
     checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)
-        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
+        for piece in pieces(array):
+            checksum = zlib.crc32(piece, checksum)
     return checksum

@@ -13,9 +13,9 @@ from mstrain.config.located import Entry
 from mstrain.config.parsing import parse_file
 from mstrain.errors import UsageError
 from mstrain.runs import schema
-from mstrain.runs.data_info import DataInfo
+from mstrain.runs.migration import migrated
 
-FORMAT = 1
+FORMAT = 2
 """Goes up when a reader must treat a folder differently. Every release reads all earlier ones."""
 
 MANIFEST, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
@@ -29,20 +29,17 @@ class RunFolder:
         self.path = path
 
     def manifest(self) -> dict[str, Any]:
-        """`run.json`, once it is known to be in a format that this release reads."""
+        """`run.json`, in the present format."""
         if not (self.path / MANIFEST).is_file():
             raise UsageError(f"{self.path} is not a run's folder: it has no {MANIFEST}")
         manifest = self.read_json(MANIFEST)
         check_format(manifest.get("format"), self.path / MANIFEST)
-        return self._checked(MANIFEST, manifest, schema.form_of_manifest(manifest))
-
-    def description(self) -> DataInfo:
-        """What the network knew of its data. With the config, it builds the network again."""
-        manifest = self.manifest()
         try:
-            return DataInfo.read(manifest["data"])
-        except (LookupError, TypeError, ValueError) as error:
+            if manifest["format"] < FORMAT:
+                manifest = migrated(manifest, self.config())
+        except (AttributeError, LookupError, TypeError) as error:
             raise self._damaged(MANIFEST, f"its `data` cannot be read ({error})") from None
+        return self._checked(MANIFEST, manifest, schema.form_of_manifest(manifest))
 
     def config(self) -> Entry:
         """`config.yaml` as text and numbers. Reading it runs nothing."""
@@ -92,7 +89,7 @@ class RunFolder:
 
 
 def data_path(config: Entry, key: str) -> Path | None:
-    """The `path` or `eval_path` of a run's config."""
+    """A path among the `data` keys of a run's config."""
     entry = (config.get("data") or config).get(key)
     return None if entry is None else entry.path()
 

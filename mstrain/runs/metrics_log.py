@@ -10,7 +10,16 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from mstrain.core.dtypes import Array
-from mstrain.train.steps import StepResults
+
+
+class StepResults(NamedTuple):
+    """One value for each step."""
+
+    rows: Array
+    losses: Array
+    overflows: Array
+    scales: Array | None = None
+    """The loss scale that the step left for the next one, if there is a scale."""
 
 
 class _StepRow(NamedTuple):

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+
+from mstrain.core.dtypes import as_dtype
 
 _ABSENT: Any = None
 """The default of a key that may be left out, but may not be null."""
@@ -14,7 +16,8 @@ class _Record(BaseModel, strict=True, defer_build=True):
 
 class _Column(_Record):
     shape: list[NonNegativeInt]
-    dtype: str
+    dtype: Annotated[str, AfterValidator(lambda name: as_dtype(name).name)]
+    choices: NonNegativeInt = _ABSENT
 
 
 class _Moments(_Record):
@@ -22,15 +25,24 @@ class _Moments(_Record):
     std: list[float] | float
 
 
+class _Masks(_Record):
+    values: list[Annotated[int, Field(ge=0, lt=1 << 25)]]
+    palette: list[
+        Annotated[list[Annotated[int, Field(ge=0, lt=1 << 24)]], Field(min_length=2, max_length=2)]
+    ]
+
+
 class _Data(_Record):
+    inputs: Annotated[dict[str, _Column], Field(min_length=1)]
     input: _Column
     label: _Column = _ABSENT
     classes: NonNegativeInt | None
     class_names: list[str] | None
-    label_scale: list[float] | None
+    label_scale: Annotated[list[float], Field(min_length=2, max_length=2)] | None
     full_scale: float | None
     normalize: _Moments = _ABSENT
-    crop_fraction: Annotated[float, Field(gt=0, le=1)] = _ABSENT
+    crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    masks: _Masks = _ABSENT
 
 
 class _TableData(_Data):
@@ -55,6 +67,9 @@ class _TableData(_Data):
 class Manifest(_Record):
     steps: PositiveInt
     samples: dict[str, NonNegativeInt]
+    fingerprint: str | None
+    task: dict[str, Any]
+    tracks_containers: bool
     data: _Data
 
 
@@ -79,6 +94,7 @@ class _Best(_Record):
 
 
 class Summary(_Record):
+    task: str = _ABSENT
     steps: PositiveInt
     skipped_steps: NonNegativeInt
     stopped_early: bool
@@ -86,4 +102,5 @@ class Summary(_Record):
     samples_per_second: float
     train: dict[str, float | None]
     eval: _Evaluation = _ABSENT
+    baseline: _Evaluation = _ABSENT
     best: _Best = _ABSENT

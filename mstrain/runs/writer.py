@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 import yaml
 
-from mstrain.core.dtypes import Array
 from mstrain.errors import RunError, UsageError
+from mstrain.runs.array_file import Arrays, write_arrays
 from mstrain.runs.folder import CHECKPOINTS, CONFIG, CONTENTS, MANIFEST, METRICS, RunFolder
 from mstrain.system.files import PARTIAL_FILES, replacing, sync_folder, try_lock
 
@@ -29,20 +29,21 @@ class RunWriter(RunFolder):
         self.metrics_file = metrics_file
 
     def write_json(self, name: str, value: Mapping[str, Any]) -> None:
-        self._write(name, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+        with self._writing(name) as file:
+            file.write((json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(
             dict(config), sort_keys=False, default_flow_style=None, allow_unicode=True, width=100
         )
-        self._write(CONFIG, text.encode())
+        with self._writing(CONFIG) as file:
+            file.write(text.encode())
 
     def write_arrays(
-        self, name: str, arrays: dict[str, Array], metadata: dict[str, str] | None = None
+        self, name: str, arrays: Arrays, metadata: dict[str, str] | None = None
     ) -> None:
-        from safetensors.numpy import save
-
-        self._write(name, save(arrays, metadata))
+        with self._writing(name) as file:
+            write_arrays(file, arrays, metadata)
 
     def discard(self, *names: str) -> None:
         for name in names:
@@ -54,10 +55,11 @@ class RunWriter(RunFolder):
             for path in folder.glob(PARTIAL_FILES):
                 path.unlink()
 
-    def _write(self, name: str, content: bytes) -> None:
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[BinaryIO]:
         path = self.path / name
         with replacing(path) as file:
-            file.write(content)
+            yield file
         sync_folder(path.parent)
 
 
@@ -72,7 +74,7 @@ class NoWriter(RunWriter):
     def write_json(self, name: str, value: Mapping[str, Any]) -> None: ...
 
     def write_arrays(
-        self, name: str, arrays: dict[str, Array], metadata: dict[str, str] | None = None
+        self, name: str, arrays: Arrays, metadata: dict[str, str] | None = None
     ) -> None: ...
 
 

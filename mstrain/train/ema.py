@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from mstrain import nn
-from mstrain.core import Parameter, ParameterTuple, primitives
+from mstrain.core import Parameter, ParameterTuple, Tensor, primitives
 from mstrain.core.dtypes import float32, widened
 from mstrain.core.scope import scope
 
@@ -22,10 +22,7 @@ class MovingAverage(nn.Cell):
         super().__init__(auto_prefix=False)
         self.decay = decay
         self.updates = Parameter(np.int32(0), "updates", requires_grad=False)
-        self.averages = ParameterTuple(
-            Parameter(each.asnumpy().astype(widened(each.dtype)), each.name, requires_grad=False)
-            for each in variables
-        )
+        self.averages = ParameterTuple(_copy_of(each) for each in variables)
         self._pairs = tuple(zip(variables, self.averages, strict=True))
 
     def construct(self) -> None:
@@ -38,11 +35,24 @@ class MovingAverage(nn.Cell):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within the block, the variables hold their averages."""
-        before = [variable.value() for variable, _ in self._pairs]
+        # A variable that is narrower than its average needs a copy. All others trade places.
+        narrow = [(x, average, x.value()) for x, average in self._pairs if x.dtype != average.dtype]
+        alike = [(x, average) for x, average in self._pairs if x.dtype == average.dtype]
+        for variable, average in alike:
+            variable.swap(average)
         try:
-            for variable, average in self._pairs:
+            for variable, average, _ in narrow:
                 variable.set_data(average.asnumpy())
             yield
         finally:
-            for (variable, _), value in zip(self._pairs, before, strict=True):
+            for variable, average in alike:
+                variable.swap(average)
+            for variable, _, value in narrow:
                 variable.set_data(value)
+
+
+def _copy_of(variable: Parameter) -> Parameter:
+    values = variable.peek().astype(widened(variable.dtype), copy=False)
+    average = Parameter(Tensor.wrap(values), variable.name, requires_grad=False)
+    average.storage()  # the one copy
+    return average

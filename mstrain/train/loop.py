@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 from itertools import islice
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from mstrain.config.settings import EarlyStop
 from mstrain.data.batches import Batch
+from mstrain.runs.array_file import Snapshot
 from mstrain.runs.checkpoints import Checkpoint, write_checkpoint
 from mstrain.runs.folder import BEST, CONFUSION, MODEL, SUMMARY
 from mstrain.runs.metrics_log import MetricsLog
 from mstrain.runs.writer import RunWriter, resume_options
+from mstrain.tasks.metrics.counts import Confusion
 from mstrain.train import state
 from mstrain.train.build.experiment import Experiment, evaluation_batch_size
 from mstrain.train.callbacks import Callback, Status
-from mstrain.train.confusion import Confusion
-from mstrain.train.evaluation import evaluate
+from mstrain.train.evaluation import Evaluator, Scores
 from mstrain.train.interrupts import Interrupts
 from mstrain.train.parallel import ranks_of
 from mstrain.train.progress import Diverged, Progress, Record
@@ -36,7 +36,7 @@ class _Stop(Exception):
 
 
 class Loop:
-    """Takes a run from where `tally` stands to its end.
+    """Takes a run from where `progress` stands to its end. `best` has the best epoch's model.
 
     All ranks take it together. They see the same losses, and agree on what clocks and signals say.
     """
@@ -48,17 +48,18 @@ class Loop:
         log: MetricsLog,
         callback: Callback,
         interrupts: Interrupts,
-        tally: Progress,
-        best: state.Arrays,
+        progress: Progress,
+        best: Snapshot,
     ) -> None:
         self._experiment, self._folder, self._log = experiment, folder, log
         self._callback, self._interrupts = callback, interrupts
         self._train, self._ranks = experiment.config.train, ranks_of(experiment.config)
-        self._tally, self._best, self._best_is_written = tally, best, False
-        self._confusion: Confusion | None = None  # of the weights that the model file will have
+        self._progress, self._best, self._best_is_written = progress, best, False
+        self._final: tuple[Scores, Confusion | None] | None = None
+        """The evaluation of the weights that the model file would have now."""
         self._group_size = 1
         now = perf_counter()
-        self._started = now - tally.seconds
+        self._started = now - progress.seconds
         self._next_report, self._next_checkpoint = now, now + CHECKPOINT_SECONDS
 
     def run(self) -> dict[str, Any]:
@@ -70,7 +71,7 @@ class Loop:
         except _Stop:
             self._save()
             self._callback.noted(
-                f"Saved step {self._tally.step:,}. To go on, give the same command"
+                f"Saved step {self._progress.step:,}. To go on, give the same command"
                 f" with {resume_options(self._folder.path)}"
             )
             self._ranks.meet("stops")  # a rank that ended sooner would cut the writing short
@@ -85,42 +86,42 @@ class Loop:
         return self._ranks.broadcast(self._conclude(), "concludes")
 
     def _finished(self) -> bool:
-        last = self._tally.last
+        last = self._progress.last
         ended = last is not None and last["step"] == self._experiment.steps
-        return ended or self._tally.out_of_patience(self._train.early_stop)
+        return ended or self._progress.out_of_patience(self._experiment.goal)
 
     def _train_epoch(self) -> None:
-        tally, per_epoch = self._tally, self._experiment.steps_per_epoch
-        end = min(tally.epoch * per_epoch, self._experiment.steps)
+        progress, per_epoch = self._progress, self._experiment.steps_per_epoch
+        end = min(progress.epoch * per_epoch, self._experiment.steps)
         every = self._train.checkpoint_every or end
-        start = tally.step - (tally.epoch - 1) * per_epoch
-        batches = self._experiment.own_batches(tally.epoch, start)
-        while tally.step < end:
-            size = min(self._group_size, end - tally.step, every - tally.step % every)
+        start = progress.step - (progress.epoch - 1) * per_epoch
+        batches = self._experiment.own_batches(progress.epoch, start)
+        while progress.step < end:
+            size = min(self._group_size, end - progress.step, every - progress.step % every)
             self._take_group(batches, size)
-            if tally.step < end:
+            if progress.step < end:
                 self._between_groups()
 
     def _take_group(self, batches: Iterator[Batch], size: int) -> None:
-        tally, experiment = self._tally, self._experiment
+        progress, experiment = self._progress, self._experiment
         started = perf_counter()
         results = take_steps(experiment.step, islice(batches, size))
         now = perf_counter()
-        tally.stepping_seconds += now - started
+        progress.stepping_seconds += now - started
         fitting = next_group_size(self._group_size, size, now - started)
         self._group_size = self._ranks.broadcast(fitting, "ends a group of steps")
-        first, updates = tally.step + 1, tally.step - tally.skipped_steps
+        first, updates = progress.step + 1, progress.step - progress.skipped_steps
         try:
-            tally.count(results, experiment.skips_overflows)
+            progress.count(results, experiment.skips_overflows)
         finally:
-            self._log.add_steps(results, range(first, tally.step + 1), tally.epoch, updates)
+            self._log.add_steps(results, range(first, progress.step + 1), progress.epoch, updates)
         if now >= self._next_report:
             self._log.flush()
             updates += int((~results.overflows[:-1]).sum())
             rate = float(experiment.rates_after(np.array([updates]))[0])
-            loss, seconds = float(results.losses[-1]), tally.stepping_seconds
+            loss, seconds = float(results.losses[-1]), progress.stepping_seconds
             self._callback.progressed(
-                Status(tally.step, tally.epoch, loss, rate, tally.samples, seconds)
+                Status(progress.step, progress.epoch, loss, rate, progress.samples, seconds)
             )
             self._next_report = now + REPORT_SECONDS
 
@@ -128,7 +129,7 @@ class Loop:
         self._stop_if_interrupted()
         every = self._train.checkpoint_every
         is_due = self._ranks.broadcast(perf_counter() >= self._next_checkpoint, "reads the clock")
-        if is_due or (every and self._tally.step % every == 0):
+        if is_due or (every and self._progress.step % every == 0):
             self._save()
 
     def _stop_if_interrupted(self) -> None:
@@ -136,18 +137,19 @@ class Loop:
             raise _Stop
 
     def _close_epoch(self) -> None:
-        tally, experiment = self._tally, self._experiment
-        rule = self._train.early_stop or EarlyStop(patience=1)
-        record, improved = self._evaluated(rule)
-        if tally.step == experiment.steps and not self._train.early_stop:
+        progress, experiment = self._progress, self._experiment
+        record, is_best = self._evaluated()
+        if progress.step == experiment.steps and not self._train.early_stop:
             _check_evaluation(record)
-        cut_short = tally.step < tally.epoch * experiment.steps_per_epoch
+        cut_short = progress.step < progress.epoch * experiment.steps_per_epoch
         if cut_short:
             self._save()  # with the epoch still open, for a longer run to complete it
-        if improved is not None:
-            self._best, self._best_is_written = improved, False
+        if is_best:
+            with self._published():
+                self._best.replace(state.model_of(experiment))
+            self._best_is_written = False
         record["seconds"] = self._seconds()
-        tally.close_epoch(record, rule)
+        progress.close_epoch(record, experiment.goal)
         self._log.add_epoch(record)
         self._callback.finished_epoch(record)
         if not self._finished():
@@ -155,32 +157,31 @@ class Loop:
         elif not cut_short:
             self._save()
 
-    def _evaluated(self, rule: EarlyStop) -> tuple[Record, state.Arrays | None]:
-        """The epoch's row, and the model if it is the best so far."""
-        experiment, record = self._experiment, self._tally.open_record()
-        if (split := experiment.dataset.eval) is None:
-            return record, None
-        size, stop = evaluation_batch_size(experiment.config), self._stop_if_interrupted
+    def _evaluated(self) -> tuple[Record, bool]:
+        """Return the epoch's row, and whether it is the best so far."""
+        experiment, record = self._experiment, self._progress.open_record()
+        if experiment.dataset.eval is None:
+            return record, False
         stops_early = self._train.early_stop is not None
-        may_be_final = stops_early or self._tally.step == experiment.steps
-        confusion = Confusion(Counter()) if may_be_final else None
+        may_be_final = stops_early or self._progress.step == experiment.steps
         with self._published():
-            record["eval"] = evaluate(experiment.objective, split, size, stop, confusion)
-            is_best = self._tally.gain(record, rule.metric) > 0
-            if is_best or not stops_early:
-                self._confusion = confusion
-            return record, state.model_of(experiment) if is_best else None
+            evaluation = self._evaluate(self._evaluator(interruptible=True), may_be_final)
+        record["eval"] = evaluation[0]
+        is_best = self._progress.gain(record, experiment.goal) > 0
+        if may_be_final and (is_best or not stops_early):
+            self._final = evaluation
+        return record, is_best
 
-    def _confusion_of(self, model: state.Arrays) -> Confusion:
-        """Of the final weights. They are evaluated again if that was before the run resumed."""
-        if self._confusion is None:
-            experiment, self._confusion = self._experiment, Confusion(Counter())
-            for name, variable in experiment.objective.parameters_dict().items():
-                variable.set_data(model[name])
-            split, size = experiment.dataset.eval, evaluation_batch_size(experiment.config)
-            assert split is not None
-            evaluate(experiment.objective, split, size, confusion=self._confusion)
-        return self._confusion
+    def _evaluator(self, interruptible: bool = False) -> Evaluator:
+        model, size = self._experiment.model, evaluation_batch_size(self._experiment.config)
+        before_batch = self._stop_if_interrupted if interruptible else lambda: None
+        return Evaluator(model, size, self._ranks, before_batch)
+
+    def _evaluate(self, evaluator: Evaluator, in_detail: bool) -> tuple[Scores, Confusion | None]:
+        split = self._experiment.dataset.eval
+        assert split is not None
+        extra = [Confusion()] if in_detail and evaluator.model.task.labels == "classes" else []
+        return evaluator.evaluate(split, extra), next(iter(extra), None)
 
     def _published(self) -> AbstractContextManager[None]:
         """A block within which the network has the weights that users get."""
@@ -188,55 +189,67 @@ class Loop:
         return nullcontext() if average is None else average.applied()
 
     def _save(self) -> None:
-        tally, arrays = self._tally, state.capture(self._experiment)
+        progress, arrays = self._progress, state.capture(self._experiment)
         # No loss has shown yet what the last update did.
         if name := state.first_not_finite(self._experiment, arrays):
-            raise Diverged.shown_by(f"`{name}` is not finite after step {tally.step}")
+            raise Diverged.shown_by(f"`{name}` is not finite after step {progress.step}")
         self._log.sync()
         self._write_best()
-        tally.metrics_rows, tally.seconds = self._log.rows, self._seconds()
+        progress.metrics_rows, progress.seconds = self._log.rows, self._seconds()
         if self._ranks.rank == 0:
-            write_checkpoint(self._folder, Checkpoint(tally, arrays, self._best))
+            write_checkpoint(self._folder, Checkpoint(asdict(progress), arrays, self._best.arrays))
         self._next_checkpoint = perf_counter() + CHECKPOINT_SECONDS
 
     def _write_best(self) -> None:
-        best = self._tally.best
+        best = self._progress.best
         if best is not None and best["eval"]["loss"] is not None and not self._best_is_written:
-            self._folder.write_arrays(BEST, self._best)
+            self._folder.write_arrays(BEST, self._best.arrays)
             self._best_is_written = True
 
     def _seconds(self) -> float:
         return round(perf_counter() - self._started, 6)
 
     def _conclude(self) -> dict[str, Any]:
-        tally, stops_early = self._tally, self._train.early_stop is not None
-        record = tally.best if stops_early else tally.last
+        progress, experiment = self._progress, self._experiment
+        record = progress.best if self._train.early_stop else progress.last
         assert record is not None
         _check_evaluation(record)
-        if tally.skipped_steps == tally.step:
+        if progress.skipped_steps == progress.step:
             self._callback.noted("Every step overflowed and was skipped, so nothing was learnt")
         self._log.sync()
         self._write_best()
         with self._published():
-            model = self._best if stops_early else state.model_of(self._experiment)
-        confusion = self._confusion_of(model) if "accuracy" in record.get("eval", ()) else None
-        self._folder.discard(SUMMARY, CONFUSION)  # an extended run's are about the old model
-        self._folder.write_arrays(MODEL, model)
+            if self._train.early_stop:
+                state.assign(experiment.objective.parameters_dict(), self._best.arrays)
+            scores, confusion = self._final_scores()
+            self._folder.discard(SUMMARY, CONFUSION)  # an extended run's are about the old model
+            self._folder.write_arrays(MODEL, state.model_of(experiment))
         if confusion is not None:
             self._folder.write_json(CONFUSION, confusion.written())
         summary: dict[str, Any] = {
             "run_dir": str(self._folder.path.absolute()),
-            "steps": tally.step,
-            "skipped_steps": tally.skipped_steps,
-            "stopped_early": tally.step < self._experiment.steps,
+            "task": experiment.model.decisions.task["type"],
+            "steps": progress.step,
+            "skipped_steps": progress.skipped_steps,
+            "stopped_early": progress.step < experiment.steps,
             "seconds": self._seconds(),
-            "samples_per_second": round(tally.samples / tally.stepping_seconds, 1),
-            **{part: record[part] for part in ("train", "eval") if part in record},
+            "samples_per_second": round(progress.samples / progress.stepping_seconds, 1),
+            "train": record["train"],
+            **scores,
         }
-        if tally.best is not None:
-            summary["best"] = {key: tally.best[key] for key in ("epoch", "step", "eval")}
+        if progress.best is not None:
+            summary["best"] = {key: progress.best[key] for key in ("epoch", "step", "eval")}
         self._folder.write_json(SUMMARY, summary)
         return summary
+
+    def _final_scores(self) -> tuple[dict[str, Scores], Confusion | None]:
+        """The network has the final weights. After a resume, they may need evaluating again."""
+        dataset, evaluator = self._experiment.dataset, self._evaluator()
+        if dataset.eval is None:
+            return {}, None
+        scores, confusion = self._final or self._evaluate(evaluator, in_detail=True)
+        baseline = evaluator.baseline(dataset.train, dataset.eval)
+        return {"eval": scores} | ({"baseline": baseline} if baseline else {}), confusion
 
 
 def _check_evaluation(record: Record) -> None:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import inf, isfinite, isnan
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mstrain.config.settings import EarlyStop
 from mstrain.errors import RunError
-from mstrain.train.steps import StepResults
+from mstrain.runs.metrics_log import StepResults
 
 Record: TypeAlias = dict[str, Any]
 """An epoch's row of `metrics.jsonl`."""
 
 MOST_OVERFLOWS_IN_A_ROW = 100
-RISING_METRICS = ("accuracy", "r2")
+
+
+class Goal(NamedTuple):
+    """What makes an epoch the best one, and how many worse ones end the run."""
+
+    metric: str
+    higher_is_better: bool
+    min_delta: float = 0.0
+    patience: int | None = None
 
 
 class Diverged(RunError):
@@ -91,22 +98,22 @@ class Progress:
         loss = self.loss_sum / self.loss_samples if self.loss_samples else None
         return {"step": self.step, "epoch": self.epoch, "seconds": 0.0, "train": {"loss": loss}}
 
-    def gain(self, record: Record, metric: str) -> float:
+    def gain(self, record: Record, goal: Goal) -> float:
         """By how much the epoch's evaluation beats the best one so far."""
         if self.best is None:
             return inf
-        new, old = record["eval"][metric], self.best["eval"][metric]
+        new, old = record["eval"][goal.metric], self.best["eval"][goal.metric]
         if new is None or old is None:
             return -inf if new is None else inf
-        return float(new - old if metric in RISING_METRICS else old - new)
+        return float(new - old if goal.higher_is_better else old - new)
 
-    def close_epoch(self, record: Record, rule: EarlyStop) -> None:
+    def close_epoch(self, record: Record, goal: Goal) -> None:
         if "eval" in record:
-            gain = self.gain(record, rule.metric)
-            self.epochs_without_gain = 0 if gain > rule.min_delta else self.epochs_without_gain + 1
+            gain = self.gain(record, goal)
+            self.epochs_without_gain = 0 if gain > goal.min_delta else self.epochs_without_gain + 1
             self.best = record if gain > 0 else self.best
         self.last, self.epoch = record, self.epoch + 1
         self.loss_sum, self.loss_samples = 0.0, 0
 
-    def out_of_patience(self, rule: EarlyStop | None) -> bool:
-        return rule is not None and self.epochs_without_gain >= rule.patience
+    def out_of_patience(self, goal: Goal) -> bool:
+        return goal.patience is not None and self.epochs_without_gain >= goal.patience

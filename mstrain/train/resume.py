@@ -5,28 +5,34 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, repeat, zip_longest
+from functools import partial
+from itertools import zip_longest
 from math import isclose
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.config import load, validated
-from mstrain.config.keys import plain
-from mstrain.config.located import Entry
 from mstrain.config.merging import apply_override
+from mstrain.config.network import long_form
 from mstrain.config.optimization import ScheduleSpec
 from mstrain.config.signatures import declared_defaults
+from mstrain.data import Dataset
 from mstrain.distributed import World
 from mstrain.errors import UsageError
-from mstrain.runs.checkpoints import Checkpoint, checkpoint_paths, newest_checkpoint
-from mstrain.runs.folder import CONFIG, MODEL, RunFolder
+from mstrain.runs.array_file import Reader, Snapshot, StoredArray
+from mstrain.runs.checkpoints import checkpoint_paths, newest_checkpoint
+from mstrain.runs.folder import CONFIG, MANIFEST, MODEL, RunFolder, check_format
+from mstrain.runs.migration import without_base_defaults
 from mstrain.runs.writer import RunWriter
 from mstrain.train import state
 from mstrain.train.build.experiment import Experiment, run_length
+from mstrain.train.build.optimizer import build_rate, rates_after
 from mstrain.train.parallel import components_of
+from mstrain.train.progress import Progress
 
 MOST_SHOWN, LONGEST_SHOWN = 5, 200
+_END = "total_steps"
 
 
 class _Change(NamedTuple):
@@ -42,6 +48,10 @@ class _Change(NamedTuple):
         first, *rest = self.path.split(".")
         if first in ("network", "loss"):
             return "shard" in rest
+        if first == "optimizer" and rest[-1] == _END:
+            return self.before is not None and self.after is not None and self.after > self.before
+        if first == "optimizer" and rest[-1].isdigit() and rest[-2] in ("learning_rate", "lr"):
+            return self.before is None  # a list of rates has grown with the run
         is_length = self.path in ("train.epochs", "train.steps")
         return is_length or first in ("mode", "device", "tf32", "deterministic", "parallel")
 
@@ -51,61 +61,119 @@ class _Change(NamedTuple):
         return are_floats and isclose(self.before, self.after, rel_tol=1e-7, abs_tol=1e-12)
 
 
-def check_same_run(folder: RunFolder, experiment: Experiment, manifest: dict[str, Any]) -> None:
-    """Refuse an experiment, with this manifest, that does not continue the run in the folder."""
-    if (folder.path / CONFIG).exists() or checkpoint_paths(folder):  # else it had hardly begun
-        _check_config(folder, experiment)
-    stored, found = folder.manifest(), json.loads(json.dumps(manifest))
-    for part in "samples", "data":
-        before = stored[part]
-        after = {key: found[part].get(key) for key in before}  # a later release may know more
-        if changes := [each for each in _changes(before, after, part) if not each.is_rounding()]:
-            raise UsageError(f"cannot resume {folder.path} on other data: {_listed(changes)}")
+def has_begun(folder: RunFolder) -> bool:
+    """A run that was killed just after it wrote `run.json` has nothing to keep."""
+    check_format(folder.read_json(MANIFEST).get("format"), folder.path / MANIFEST)
+    return (folder.path / CONFIG).exists() or bool(checkpoint_paths(folder))
+
+
+def check_same_run(folder: RunFolder, experiment: Experiment) -> None:
+    """Refuse an experiment that does not continue the run in the folder."""
+    _check_config(folder, experiment)
+    if changes := data_changes(folder.manifest(), experiment.dataset):
+        raise UsageError(
+            f"cannot resume {folder.path} on other data: {changes}. Restore the data, or start a"
+            " new run from its weights with `train.init_from`"
+        )
+
+
+def data_changes(manifest: dict[str, Any], dataset: Dataset) -> str:
+    """Say how the data differs from the run's own. The words are empty if it does not."""
+    found = json.loads(json.dumps({"samples": dataset.samples(), "data": dataset.fitted}))
+    for part, after in found.items():
+        shared = [key for key in after if key in manifest[part]]  # a later release may know more
+        old, new = ({key: each[key] for key in shared} for each in (manifest[part], after))
+        if changes := [x for x in _changes(old, new, part) if not x.is_rounding()]:
+            return _listed(changes)
+    if manifest["fingerprint"] not in (None, dataset.fingerprint()):
+        return "its samples were reordered, renamed or edited"
+    return ""
 
 
 def restore_newest(
-    folder: RunWriter, experiment: Experiment, note: Callable[[str], None], ranks: World
-) -> Checkpoint | None:
-    """Give the experiment the state of the newest whole checkpoint, if there is one."""
-    if checkpoint := ranks.decide(lambda: newest_checkpoint(folder, note), "reads a checkpoint"):
-        try:
-            state.restore(experiment, checkpoint.state)
-        except UsageError as error:
-            raise UsageError(f"cannot resume {folder.path} from its checkpoint: {error}") from None
-        checkpoint.state.clear()  # or the run would hold all its state twice
-    return checkpoint
+    folder: RunWriter,
+    experiment: Experiment,
+    best: Snapshot,
+    note: Callable[[str], None],
+    ranks: World,
+) -> Progress | None:
+    """Give the experiment and `best` the state of the newest whole checkpoint, if there is one."""
+    checkpoint = ranks.decide(lambda: newest_checkpoint(folder, note), "reads a checkpoint")
+    if checkpoint is None:
+        return None
+    try:
+        state.restore(experiment, _from_first_rank(checkpoint.state, ranks))
+    except UsageError as error:
+        raise UsageError(f"cannot resume {folder.path} from its checkpoint: {error}") from None
+    best.replace(_from_first_rank(checkpoint.best, ranks))
+    return Progress(**checkpoint.progress)
+
+
+def _from_first_rank(arrays: dict[str, StoredArray], ranks: World) -> dict[str, StoredArray]:
+    """Other machines need not have the file. All ranks must read the arrays in the same order."""
+
+    def reader(own: Reader) -> Reader:
+        return lambda *span: ranks.decide(partial(own, *span), "reads an array")
+
+    return {name: replace(each, read=reader(each.read)) for name, each in arrays.items()}
 
 
 def final_summary(
-    folder: RunFolder, experiment: Experiment, checkpoint: Checkpoint | None
+    folder: RunFolder, experiment: Experiment, progress: Progress | None
 ) -> dict[str, Any] | None:
     """The run's summary, if nothing is left to do."""
     if (summary := folder.summary()) is None or not (folder.path / MODEL).exists():
         return None
     is_final = summary.get("steps") == experiment.steps or summary.get("stopped_early")
-    if checkpoint is None and not is_final:
+    if progress is None and not is_final:
         raise UsageError(
             f"cannot extend {folder.path}: its checkpoints are gone;"
             " to start a new run from its weights, set `train.init_from`"
         )
-    if is_final and (checkpoint is None or checkpoint.tally.step == summary.get("steps")):
+    if is_final and (progress is None or progress.step == summary.get("steps")):
         return summary | {"run_dir": str(folder.path.absolute())}
     return None
 
 
-def notes(folder: RunFolder, experiment: Experiment, checkpoint: Checkpoint | None) -> list[str]:
-    if checkpoint is None:
+def notes(folder: RunFolder, experiment: Experiment, progress: Progress | None) -> list[str]:
+    if progress is None:
         return [f"The run in {folder.path} has no checkpoint yet, and starts again"]
-    found = [f"Resuming {folder.path} after step {checkpoint.tally.step:,}"]
-    rate = experiment.config.optimizer.learning_rate
-    end = rate.arguments.get("total_steps") if isinstance(rate, ScheduleSpec) else None
-    if end is not None and end < experiment.steps:
-        last = experiment.rates_after(np.array([experiment.steps - 1]))[0]
-        found.append(
-            f"The schedule keeps its `total_steps` of {end:,}, so the last step's learning rate"
-            f" is {last:.3g}"
+    return [
+        f"Resuming {folder.path} after step {progress.step:,}",
+        *(
+            f"The schedule keeps its `total_steps` of {each.end:,}, so the last step's learning"
+            f" rate is {each.last_rate:.3g}"
+            for each in _outlasted_schedules(experiment)
+        ),
+    ]
+
+
+class _Outlasted(NamedTuple):
+    key: str
+    end: int
+    last_rate: float
+    is_spent: bool
+
+
+def _outlasted_schedules(experiment: Experiment) -> Iterator[_Outlasted]:
+    optimizer, steps = experiment.config.optimizer, experiment.steps
+    rates = {f"groups.{number}.lr": each.lr for number, each in enumerate(optimizer.groups or ())}
+    for key, rate in {"learning_rate": optimizer.learning_rate, **rates}.items():
+        if isinstance(rate, ScheduleSpec) and (end := rate.arguments.get(_END, steps)) < steps:
+            schedule = build_rate(rate, experiment.steps_per_epoch)
+            middle, first, last = rates_after(schedule, np.array([end // 2, end, steps - 1]))
+            yield _Outlasted(f"optimizer.{key}", end, last, max(first, last) < 1e-9 * middle)
+
+
+def _check_extension(folder: RunFolder, experiment: Experiment) -> None:
+    is_over = (folder.summary() or {}).get("stopped_early")
+    if not is_over and (spent := [x for x in _outlasted_schedules(experiment) if x.is_spent]):
+        overrides = " ".join(f"{each.key}.{_END}={experiment.steps}" for each in spent)
+        raise UsageError(
+            f"cannot extend {folder.path}: its learning rate is 0 from step {spent[0].end:,} on,"
+            f" so the added steps would change nothing. Add `{overrides}`, and the run goes on"
+            " along the schedule of the longer run"
         )
-    return found
 
 
 def _check_config(folder: RunFolder, experiment: Experiment) -> None:
@@ -116,15 +184,15 @@ def _check_config(folder: RunFolder, experiment: Experiment) -> None:
     changes = list(_changes(theirs, list(now.plugins), "plugins"))
     if not changes:
         defaults = {spec.type: declared_defaults(spec.factory) for spec in components_of(now)}
-        stored = _without_base_defaults(stored, now.written(), defaults)
+        stored = without_base_defaults(stored, now.written(), defaults)
         # Both are read alike, so that a default which a later release adds is no difference.
         earlier = replace(validated(apply_override(stored, "plugins=null")), plugins=now.plugins)
         changes = [x for x in _changes(earlier.written(), now.written()) if not x.is_allowed()]
     if changes:
         raise UsageError(
             f"cannot resume {folder.path} with another config: {_listed(changes)}. Only more"
-            " epochs or steps, the mode, the device and the sharding may change; to start a new"
-            " run from its weights, set `train.init_from`"
+            " epochs or steps, a longer schedule, the mode, the device and the sharding may"
+            " change; to start a new run from its weights, set `train.init_from`"
         )
     if experiment.steps < (steps := run_length(earlier.train, experiment.steps_per_epoch)):
         key = "steps" if experiment.config.train.steps else "epochs"
@@ -132,28 +200,13 @@ def _check_config(folder: RunFolder, experiment: Experiment) -> None:
             f"cannot resume {folder.path} with fewer steps: it has {steps:,}, and `train.{key}`"
             f" now gives {experiment.steps:,}"
         )
-
-
-def _without_base_defaults(stored: Entry, now: Any, defaults: dict[str, dict[str, Any]]) -> Entry:
-    """0.1.0 wrote down a base class's default even where a plugin's subclass gave another value."""
-    if isinstance(stored.value, list) and isinstance(now, list):
-        items = zip(stored.value, chain(now, repeat(None)), strict=False)
-        return replace(stored, value=[_without_base_defaults(*each, defaults) for each in items])
-    now = _long_form(now)
-    if not (isinstance(stored.value, dict) and isinstance(now, dict)):
-        return stored
-    declared = defaults.get(now.get("type", ""), {})
-    kept = {
-        spelling: _without_base_defaults(item, now.get(item.key), defaults)
-        for spelling, item in stored.value.items()
-        if item.key in now or item.plain() != plain(declared.get(item.key))
-    }
-    return replace(stored, value=kept)
+    if experiment.steps > steps:
+        _check_extension(folder, experiment)
 
 
 def _changes(before: Any, after: Any, path: str = "") -> Iterator[_Change]:
     if path.startswith("network") and isinstance(before, dict) != isinstance(after, dict):
-        before, after = _long_form(before), _long_form(after)
+        before, after = long_form(before), long_form(after)
     pairs: list[tuple[Any, Any, Any]] = []
     if isinstance(before, dict) and isinstance(after, dict):
         keys = ["type"] if before.get("type") != after.get("type") else {**before, **after}
@@ -164,12 +217,6 @@ def _changes(before: Any, after: Any, path: str = "") -> Iterator[_Change]:
         yield _Change(path, before, after)
     for key, old, new in pairs:
         yield from _changes(old, new, f"{path}.{key}" if path else key)
-
-
-def _long_form(cell: Any) -> Any:
-    if isinstance(cell, list):
-        return {"type": "Sequential", "layers": cell}
-    return {"type": cell} if isinstance(cell, str) else cell
 
 
 def _shown(value: Any) -> str:

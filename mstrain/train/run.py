@@ -1,8 +1,8 @@
 """One whole run: from a config to a finished run folder, alone or as one of several ranks."""
 
 import gc
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
@@ -12,15 +12,19 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from mstrain.config import Config, validated
+from mstrain.config.located import Entry
+from mstrain.config.merging import apply_override
+from mstrain.data import Dataset
+from mstrain.data.source import Given, inputs_and_labels
 from mstrain.distributed import World, is_rank
 from mstrain.errors import UsageError
+from mstrain.runs.array_file import Snapshot
 from mstrain.runs.checkpoints import checkpoint_paths
 from mstrain.runs.folder import FORMAT, MANIFEST, RunFolder
 from mstrain.runs.metrics_log import MetricsLog, NoLog
 from mstrain.runs.tensorboard import mirroring, require_tensorboard
 from mstrain.runs.writer import NoWriter, RunWriter, check_free, holding, new_folder
 from mstrain.runtime import context
-from mstrain.train import resume as resuming
 from mstrain.train.build.dry_run import check_step
 from mstrain.train.build.experiment import Experiment, assemble, configured, load_data
 from mstrain.train.build.memory_check import fitting_memory
@@ -29,7 +33,7 @@ from mstrain.train.interrupts import deferred_interrupts
 from mstrain.train.loop import Loop
 from mstrain.train.parallel import divided, merged_on_ranks, needs_launch, on_new_ranks, ranks_of
 from mstrain.train.progress import Progress
-from mstrain.train.state import Arrays
+from mstrain.train.resume import check_same_run, final_summary, has_begun, notes, restore_newest
 
 Summary = dict[str, Any]
 
@@ -56,6 +60,8 @@ class _Destination(NamedTuple):
 def run(
     config: str | PathLike[str] | Mapping[str, Any],
     *overrides: str,
+    data: Any = None,
+    eval_data: Any = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     callback: Callback | None = None,
@@ -66,6 +72,9 @@ def run(
     `out` goes on if there is one. Ctrl-C and SIGTERM save a checkpoint and then raise
     KeyboardInterrupt. The caller's mode, device and random state are the same afterwards.
 
+    `data` and `eval_data` stand in for the config's files: each is a pandas, Polars or Arrow
+    table, or a pair (inputs, labels).
+
     A config with `parallel` starts its ranks, unless this process is one of them already.
     """
     entry, callback = merged_on_ranks(config, overrides), callback or Callback()
@@ -75,22 +84,37 @@ def run(
         )
     if resume and out is None:
         raise UsageError("to resume a run, name its folder with --out")
-    settings = validated(entry)
+    if data is None and eval_data is not None:
+        raise UsageError("`eval_data` needs `data` too; for a file, set `data.eval_path`")
+    given = None if data is None else Given(data, eval_data)
+    settings = validated(entry if given is None else _reading_memory(entry, given))
     if settings.train.tensorboard:
         require_tensorboard(settings.train.entry.location_of("tensorboard"))
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     destination = _Destination(None if out is None else Path(expanduser(out)), name, resume)
     if needs_launch(settings):
-        return _launch(settings, destination, callback)
-    return _Run(settings, callback).into(destination)
+        return _launch(settings, given, destination, callback)
+    return _Run(settings, given, callback).into(destination)
 
 
-def _launch(settings: Config, destination: _Destination, callback: Callback) -> Summary:
+def _reading_memory(entry: Entry, given: Given) -> Entry:
+    inputs, _ = inputs_and_labels(given.train)
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
+    dropped = ["path", *([] if given.eval is None else ["eval_path"])]
+    for override in f"type={'csv' if is_table else 'arrays'}", *(f"{key}=null" for key in dropped):
+        entry = apply_override(entry, f"data.{override}")
+    return entry
+
+
+def _launch(
+    settings: Config, given: Given | None, destination: _Destination, callback: Callback
+) -> Summary:
     """Mistakes show here, and downloads happen here, before any rank is started."""
     assert settings.parallel is not None
     is_saved = destination.holds_run() and checkpoint_paths(RunFolder(destination.folder()))
+    resumed = RunFolder(destination.folder()).manifest() if is_saved else None
     with context.planning_only(), configured(settings):
-        checked = [assemble(settings, load_data(settings), initialize=not is_saved)]
+        checked = [assemble(settings, load_data(settings, given), resumed, not is_saved)]
         check_step(checked[0])
 
     def hear(event: str, *details: Any) -> None:
@@ -100,19 +124,21 @@ def _launch(settings: Config, destination: _Destination, callback: Callback) -> 
         else:
             getattr(callback, event)(*details)
 
-    work = partial(_as_new_rank, destination)
+    work = partial(_as_new_rank, given, destination)
     return on_new_ranks(settings, work, hear, settings.parallel.device_num)
 
 
-def _as_new_rank(destination: _Destination, settings: Config, tell: Callable[..., None]) -> Summary:
-    return _Run(settings, Relay(tell)).into(destination)
+def _as_new_rank(
+    given: Given | None, destination: _Destination, settings: Config, tell: Callable[..., None]
+) -> Summary:
+    return _Run(settings, given, Relay(tell)).into(destination)
 
 
 class _Run:
     """Every rank goes through this. Rank 0 alone reads and writes the folder, and is watched."""
 
-    def __init__(self, settings: Config, callback: Callback) -> None:
-        self._settings = settings
+    def __init__(self, settings: Config, given: Given | None, callback: Callback) -> None:
+        self._settings, self._given = settings, given
         self._ranks: World = ranks_of(settings)
         self._is_first = self._ranks.rank == 0
         self._callback = callback if self._is_first else Relay(lambda *_: None)
@@ -121,69 +147,95 @@ class _Run:
         settings, ranks = self._settings, self._ranks
         # Before the data is read, which may take long.
         if ranks.decide(destination.holds_run, "looks for a run"):
-            with self._holding(destination.folder()) as folder, configured(settings):
-                return self._resume(folder)
+            with self._holding(destination.folder()) as (folder, best), configured(settings):
+                if ranks.decide(partial(has_begun, folder), "looks into a run"):
+                    return self._resume(folder, best)
+                experiment, manifest, progress = self._begin()
+                folder.write_json(MANIFEST, manifest)
+                return self._train(experiment, folder, progress, best)
         with configured(settings):
-            experiment, tally = assemble(settings, load_data(settings)), Progress()
-            self._prepare(experiment, tally)  # a mistake that tracing finds leaves no folder behind
-            with self._holding(ranks.decide(destination.folder, "makes a folder")) as folder:
+            experiment, manifest, progress = self._begin()  # a mistake leaves no folder behind
+            path = ranks.decide(destination.folder, "makes a folder")
+            with self._holding(path) as (folder, best):
                 # Another run may have come and gone.
                 ranks.decide(partial(check_free, folder.path), "checks the folder")
-                folder.write_json(MANIFEST, _manifest(experiment))
-                return self._train(experiment, folder, tally, {})
+                folder.write_json(MANIFEST, manifest)
+                return self._train(experiment, folder, progress, best)
 
-    def _holding(self, path: Path) -> AbstractContextManager[RunWriter]:
-        return holding(path) if self._is_first else nullcontext(NoWriter(path))
+    @contextmanager
+    def _holding(self, path: Path) -> Iterator[tuple[RunWriter, Snapshot]]:
+        """The folder, and room for the best epoch's model."""
+        with (
+            holding(path) if self._is_first else nullcontext(NoWriter(path)) as folder,
+            closing(Snapshot(path if self._is_first else None)) as best,
+        ):
+            yield folder, best
 
-    def _resume(self, folder: RunWriter) -> Summary:
-        settings, decide, noted = self._settings, self._ranks.decide, self._callback.noted
-        first_length, is_saved = decide(
-            lambda: (folder.manifest()["steps"], bool(checkpoint_paths(folder))), "reads a run"
+    def _load_data(self) -> Dataset:
+        dataset = load_data(self._settings, self._given)
+        if self._ranks.size > 1:
+            first, *_ = every = self._ranks.all_gather(dataset.fingerprint(), "compares its data")
+            if others := [rank for rank, each in enumerate(every) if each != first]:
+                raise self._settings.data.entry.location_of("path").error(
+                    f"rank {others[0]} has other data than rank 0, or has it in another order;"
+                    " give every machine the same copy"
+                )
+        return dataset
+
+    def _begin(self) -> tuple[Experiment, dict[str, Any], Progress]:
+        experiment, progress = assemble(self._settings, self._load_data()), Progress()
+        self._prepare(experiment, progress)
+        return experiment, _manifest(experiment), progress
+
+    def _resume(self, folder: RunWriter, best: Snapshot) -> Summary:
+        decide, noted = self._ranks.decide, self._callback.noted
+        manifest, is_saved = decide(
+            lambda: (folder.manifest(), bool(checkpoint_paths(folder))), "reads a run"
         )
-        experiment = assemble(settings, load_data(settings), first_length, initialize=not is_saved)
-        manifest = _manifest(experiment)
-        decide(partial(resuming.check_same_run, folder, experiment, manifest), "checks the run")
-        checkpoint = resuming.restore_newest(folder, experiment, noted, self._ranks)
-        final_summary = partial(resuming.final_summary, folder, experiment, checkpoint)
-        if summary := decide(final_summary, "looks for a summary"):
+        experiment = assemble(self._settings, self._load_data(), manifest, not is_saved)
+        decide(partial(check_same_run, folder, experiment), "checks the run")
+        progress = restore_newest(folder, experiment, best, noted, self._ranks)
+        if summary := decide(
+            partial(final_summary, folder, experiment, progress), "finds a summary"
+        ):
             noted(f"The run in {folder.path} has finished already")
             return summary
-        for note in resuming.notes(folder, experiment, checkpoint):
+        for note in notes(folder, experiment, progress):
             noted(note)
-        tally, best = (checkpoint.tally, checkpoint.best) if checkpoint else (Progress(), {})
-        self._prepare(experiment, tally)
-        return self._train(experiment, folder, tally, best)
+        progress = progress or Progress()
+        self._prepare(experiment, progress)
+        return self._train(experiment, folder, progress, best)
 
-    def _prepare(self, experiment: Experiment, tally: Progress) -> None:
+    def _prepare(self, experiment: Experiment, progress: Progress) -> None:
         for note in experiment.notes:
             self._callback.noted(note)
         with fitting_memory(experiment):
             self._callback.started(experiment)
             if experiment.config.mode == "graph":
                 started = perf_counter()
-                epoch, start = divmod(tally.step, experiment.steps_per_epoch)
+                epoch, start = divmod(progress.step, experiment.steps_per_epoch)
                 with divided(experiment.config):
                     experiment.step.compile(*next(experiment.own_batches(epoch + 1, start)))
-                tally.seconds += perf_counter() - started
+                progress.seconds += perf_counter() - started
 
     def _train(
-        self, experiment: Experiment, folder: RunWriter, tally: Progress, best: Arrays
+        self, experiment: Experiment, folder: RunWriter, progress: Progress, best: Snapshot
     ) -> Summary:
         with ExitStack() as stack:
             interrupts = stack.enter_context(deferred_interrupts())
-            log = self._open_log(experiment, folder, tally, stack) if self._is_first else NoLog()
+            log = self._open_log(experiment, folder, progress, stack) if self._is_first else NoLog()
             stack.enter_context(divided(experiment.config))
-            loop = Loop(experiment, folder, log, self._callback, interrupts, tally, best)
+            loop = Loop(experiment, folder, log, self._callback, interrupts, progress, best)
             return loop.run()
 
     def _open_log(
-        self, experiment: Experiment, folder: RunWriter, tally: Progress, stack: ExitStack
+        self, experiment: Experiment, folder: RunWriter, progress: Progress, stack: ExitStack
     ) -> MetricsLog:
         log = MetricsLog(folder.metrics_file, experiment.log_every, experiment.rates_after)
         folder.discard_partial_files()
         folder.write_config(experiment.config.written())
-        log.rewind(tally.metrics_rows)
-        if missing := tally.metrics_rows - log.rows:
+        log.rewind(progress.metrics_rows)
+        if missing := progress.metrics_rows - log.rows:
             self._callback.noted(
                 f"The metrics in {folder.path} have lost {missing:,} of their rows"
             )
@@ -199,6 +251,8 @@ def _manifest(experiment: Experiment) -> dict[str, Any]:
         "format": FORMAT,
         "version": version("mstrain"),
         "steps": experiment.steps,
-        "samples": {"train": len(dataset.train), "eval": len(dataset.eval or ())},
+        "samples": dataset.samples(),
+        "fingerprint": dataset.fingerprint(),
+        **experiment.model.decisions._asdict(),
         "data": dataset.fitted,
     }

@@ -7,26 +7,26 @@ import random
 from collections import Counter
 from collections.abc import Mapping
 from math import isnan
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from mstrain import nn
 from mstrain.core import Parameter
 from mstrain.core import random as draws
-from mstrain.core.dtypes import FLOATS, Array
+from mstrain.core.dtypes import FLOATS, Array, uint8
 from mstrain.errors import UsageError
+from mstrain.runs.array_file import Arrays, is_finite, pieces
 from mstrain.train.build.experiment import Experiment
 
-Arrays: TypeAlias = dict[str, Array]
-
+_EMA = "ema"
 _NUMPY, _PYTHON, _SPARES = "random/numpy", "random/python", "random/spare_normals"
 
 
 def variables_of(experiment: Experiment) -> dict[str, Parameter]:
     """Names follow from the config alone, and so hold in every mode and on every device."""
     step = experiment.step
-    parts: dict[str, nn.Cell | None] = {"optimizer": step.optimizer, "ema": experiment.average}
+    parts: dict[str, nn.Cell | None] = {"optimizer": step.optimizer, _EMA: experiment.average}
     if isinstance(step, nn.TrainOneStepWithLossScaleCell):
         parts["scale"] = step.loss_scaling_manager
     variables = experiment.objective.parameters_dict()
@@ -42,12 +42,13 @@ def variables_of(experiment: Experiment) -> dict[str, Parameter]:
 
 
 def model_of(experiment: Experiment) -> Arrays:
-    """What a model file holds, as it is now."""
-    return {name: each.asnumpy() for name, each in experiment.objective.parameters_dict().items()}
+    """Return what a model file holds. The arrays are not copies, and last until the next step."""
+    return {name: each.peek() for name, each in experiment.objective.parameters_dict().items()}
 
 
-def capture(experiment: Experiment) -> Arrays:
-    arrays = {name: each.asnumpy() for name, each in variables_of(experiment).items()}
+def capture(experiment: Experiment) -> dict[str, Array]:
+    """Return the whole state. The arrays are not copies, and last until the next step."""
+    arrays = {name: each.peek() for name, each in variables_of(experiment).items()}
     # In pynative mode a plugin may draw from these generators.
     numpy_state: Any = np.random.get_state()
     _, words, position, has_normal, normal = numpy_state
@@ -62,24 +63,44 @@ def capture(experiment: Experiment) -> Arrays:
 def first_not_finite(experiment: Experiment, arrays: Mapping[str, Array]) -> str | None:
     """The name of a variable that has diverged. A constant such as a mask may hold infinities."""
     for name, variable in variables_of(experiment).items():
-        if variable.dtype in FLOATS:
-            array = arrays[name]
-            if (~np.isfinite(array) if variable.requires_grad else np.isnan(array)).any():
-                return name
+        if variable.dtype in FLOATS and not is_finite(arrays[name], not variable.requires_grad):
+            return name
     return None
 
 
-def restore(experiment: Experiment, arrays: Mapping[str, Array]) -> None:
+def restore(experiment: Experiment, arrays: Arrays) -> None:
     variables = variables_of(experiment)
+    _check_fit(variables, arrays)
+    assign(variables, arrays)
+    (*words, position), spares, python_words = (
+        np.frombuffer(b"".join(pieces(arrays[name])), arrays[name].dtype).tolist()
+        for name in (_NUMPY, _SPARES, _PYTHON)
+    )
+    normal, python_normal = (None if isnan(each) else each for each in spares)
+    np.random.set_state(("MT19937", np.array(words), position, normal is not None, normal or 0.0))
+    random.setstate((random.getstate()[0], tuple(python_words), python_normal))
+
+
+def restore_published(objective: nn.Cell, arrays: Arrays) -> None:
+    """Give a model the weights in a checkpoint that users get: the averages, if there are any."""
+    variables = objective.parameters_dict()
+    _check_fit(variables, arrays)
+    averaged = (name for name in variables if f"{_EMA}/{name}" in arrays)
+    assign(variables, {**arrays, **{name: arrays[f"{_EMA}/{name}"] for name in averaged}})
+
+
+def _check_fit(variables: Mapping[str, Parameter], arrays: Arrays) -> None:
     for name, variable in variables.items():
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != variable.spec:
             raise UsageError(
                 f"it has no `{name}` of shape {variable.shape} in {variable.dtype};"
                 " has a plugin's code changed?"
             )
+
+
+def assign(variables: Mapping[str, Parameter], arrays: Arrays) -> None:
+    """In place, so that the old values and the new are never in memory together."""
     for name, variable in variables.items():
-        variable.set_data(arrays[name])
-    *words, position = arrays[_NUMPY].tolist()
-    normal, python_normal = (None if isnan(each) else each for each in arrays[_SPARES].tolist())
-    np.random.set_state(("MT19937", np.array(words), position, normal is not None, normal or 0.0))
-    random.setstate((random.getstate()[0], tuple(arrays[_PYTHON].tolist()), python_normal))
+        room, start = variable.storage().reshape(-1).view(uint8), 0
+        for piece in pieces(arrays[name]):
+            room[start : (start := start + len(piece))] = np.frombuffer(piece, uint8)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +11,13 @@ from mstrain import nn
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array
 from mstrain.data.batches import Batch
+from mstrain.runs.metrics_log import StepResults
 from mstrain.runtime.pytree import tensors_in
 
 GROUP_SECONDS = 0.1
 LARGEST_GROUP = 4096
 STACKED_BYTES, FEWEST_STACKED = 1 << 19, 8
 """Small batches are copied side by side, within the cache, and stepped through in one call."""
-
-
-class StepResults(NamedTuple):
-    """One value for each step."""
-
-    rows: Array
-    losses: Array
-    overflows: Array
-    scales: Array | None = None
-    """The loss scale that the step left for the next one, if there is a scale."""
 
 
 def take_steps(step: nn.TrainOneStepCell, batches: Iterable[Batch]) -> StepResults:

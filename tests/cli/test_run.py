@@ -82,7 +82,7 @@ def test_a_terminal_shows_live_progress_and_sigterm_saves_and_exits_130(tmp_path
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)
-    step = read_checkpoint(checkpoints(tmp_path / "run")[-1]).tally.step
+    step = read_checkpoint(checkpoints(tmp_path / "run")[-1]).progress["step"]
     assert process.returncode == 130
     assert f"Saved step {step:,}.".encode() in shown
     assert b"\x1b[2K" in shown  # lines are drawn over

@@ -34,6 +34,7 @@ NEEDS = {
     "Mul": BRANCHES,
     "MultiheadAttention": (STEPS, "num_heads: 2"),
     "Unflatten": (ROWS, "axis: 1, unflattened_size: [2, -1]"),
+    "Upsample": (IMAGES, "scale_factor: 2.0"),
     "gpt": (TOKENS, "depth: 1, embed_dim: 8"),
     **dict.fromkeys(["AvgPool1d", "MaxPool1d", "PositionEmbedding"], (STEPS, "")),
 }
@@ -52,7 +53,7 @@ def test_every_cell_and_model_builds(name, validator):
     config = extended(f"data: {{{data}}}\nnetwork: [{{type: {name.upper()}, {keys}}}, {head}]")
     built = experiment(config=config)
     assert type(built.network.cells()[0]) is registered("cell")[name]
-    assert built.outputs[0].shape[-1] == 3
+    assert built.model.outputs[0].shape[-1] == 3
     validator.validate(yaml.safe_load(config.read_text()))
     validator.validate(built.config.written())
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mstrain.train.build.memory_check import SAVING_BYTES
 from tests.config.helpers import BASE, command, refusal, write
 
 USUAL = {
@@ -159,6 +160,7 @@ def test_a_run_far_from_the_memory_limit_is_not_planned_twice(monkeypatch):
 
 def test_a_run_that_only_just_fits_is_not_refused(monkeypatch):
     peak = json.loads(command("explain", "base.yaml", "--json").stdout)["peak_bytes"]
+    peak += SAVING_BYTES
     monkeypatch.setattr("mstrain.train.build.memory_check.usable_memory", lambda swap=0: peak)
     assert command("run", "base.yaml").exit_code == 0
     monkeypatch.setattr("mstrain.train.build.memory_check.usable_memory", lambda swap=0: peak - 1)

@@ -148,7 +148,7 @@ def test_every_augmentation_suits_images_and_refuses_tokens(name):
 @pytest.mark.parametrize(
     ("dataset", "augmentations", "message"),
     [
-        (MASKS, [Flip()], "would not move with their pixels"),
+        (MASKS, [Cutmix()], "would not move with their pixels"),
         (IMAGES, [PadCrop(10)], "below the 10 pixels"),
         (IMAGES, [Normalize((0.1, 0.2))], "2 values.*3 channels"),
         (IMAGES, [Normalize(120, 60)], "divide `mean` and `std` by 255"),

@@ -72,7 +72,7 @@ def test_a_text_is_learnt(tmp_path, context):
     (tmp_path / "t.txt").write_text("abcd" * 200)
     data = {"type": "text", "path": tmp_path / "t.txt", "context": context}
     network = [{"type": "Embedding", "embedding_size": 8}, "Dense"]
-    with pytest.raises(UsageError, match="4 different characters; set `vocab_size` to 4"):
+    with pytest.raises(UsageError, match="4 different characters or ids; set `vocab_size` to 4"):
         trained(tmp_path, data, [network[0] | {"vocab_size": 3}, "Dense"])
     assert trained(tmp_path, data, network)["accuracy"] == 1
 

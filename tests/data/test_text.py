@@ -54,7 +54,7 @@ def test_a_folder_larger_than_memory_streams(verse, tmp_path, request, monkeypat
 def test_other_text_is_read_to_its_end(verse, tmp_path):
     data = Text(verse, context=5).load(0)
     (other := tmp_path / "other.txt").write_text("la mer est")
-    assert spelt(Text("gone").read(other, stored(data)).labels, data) == ["a mer", "r est"]
+    assert spelt(Text("gone").read(other, stored(data)).inputs, data) == ["la me", "r est"]
     assert spelt(Text("gone").read_labelled(other, stored(data)).labels, data) == ["a mer"]
     other.write_text("la\nmer\nest bleue")
     with pytest.raises(UsageError, match=r"other\.txt:3: the character 'b'"):

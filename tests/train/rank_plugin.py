@@ -24,9 +24,10 @@ class Uneven(Source):
         ranks = joined()
         if ranks.size > 1:
             Path(f"pid{ranks.rank}").write_text(str(os.getpid()))
-        if self.deed and ranks.size > 1 and ranks.rank == self.rank:
+        is_odd = ranks.size > 1 and ranks.rank == self.rank
+        if is_odd and self.deed not in ("", "differ"):
             self.misbehave()
-        generator = np.random.default_rng(3)
+        generator = np.random.default_rng(4 if is_odd and self.deed == "differ" else 3)
         inputs = generator.normal(size=(71, 130)).astype(np.float32)
         labels = inputs[:, :4].argmax(1)
         return Dataset(Split(inputs[21:], labels[21:]), Split(inputs[:21], labels[:21]), classes=4)

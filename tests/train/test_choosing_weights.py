@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from mstrain.config import load
-from mstrain.config.settings import EarlyStop
 from mstrain.errors import UsageError
 from mstrain.runtime import graph_of
 from mstrain.train.build.experiment import assembled
-from mstrain.train.progress import Progress
+from mstrain.train.progress import Goal, Progress
 from tests.train.runs import (
     CONFIGS,
     EVERYTHING,
@@ -43,17 +42,19 @@ def test_without_early_stopping_the_best_epoch_is_kept_beside_the_last(train):
 @pytest.mark.parametrize(
     ("rule", "values", "best", "last"),
     [
-        (EarlyStop(2), [3, 2, 2, 1, 1, 1, 0], 4, 6),
-        (EarlyStop(2, "accuracy"), [0.5, 0.7, 0.6, 0.7, 0.9], 2, 4),
-        (EarlyStop(2, "loss", 0.1), [3, 2, 1.95, 1.9, 0], 4, 4),
-        (EarlyStop(2), [None, 2, None, None, 0], 2, 4),
+        (Goal("loss", False, patience=2), [3, 2, 2, 1, 1, 1, 0], 4, 6),
+        (Goal("accuracy", True, patience=2), [0.5, 0.7, 0.6, 0.7, 0.9], 2, 4),
+        (Goal("loss", False, 0.1, 2), [3, 2, 1.95, 1.9, 0], 4, 4),
+        (Goal("loss", False, patience=2), [None, 2, None, None, 0], 2, 4),
     ],
 )
 def test_patience_counts_the_epochs_without_a_gain(rule, values, best, last):
-    tally, remaining = Progress(), iter(values)
-    while not tally.out_of_patience(rule):
-        tally.close_epoch(tally.open_record() | {"eval": {rule.metric: next(remaining)}}, rule)
-    assert (tally.best["epoch"], tally.last["epoch"]) == (best, last)
+    progress, remaining = Progress(), iter(values)
+    while not progress.out_of_patience(rule):
+        progress.close_epoch(
+            progress.open_record() | {"eval": {rule.metric: next(remaining)}}, rule
+        )
+    assert (progress.best["epoch"], progress.last["epoch"]) == (best, last)
 
 
 def test_early_stopping_needs_evaluation_data(train):

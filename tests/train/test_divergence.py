@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from mstrain.errors import RunError
 from mstrain.runs.checkpoints import read_checkpoint
@@ -22,7 +23,7 @@ def test_a_nan_stops_the_run_at_its_exact_step(train, tmp_path, mode, scale, mon
     with pytest.raises(RunError, match=r"the loss is NaN at step 47\."):
         train(spoiled(47, 47, "nan"), *settings, out=tmp_path)
     assert [row["loss"] is None for row in step_rows(tmp_path)] == [False] * 46 + [True]
-    assert [read_checkpoint(path).tally.step for path in checkpoints(tmp_path)] == [30]
+    assert [read_checkpoint(path).progress["step"] for path in checkpoints(tmp_path)] == [30]
     assert not (tmp_path / "model.safetensors").exists()
 
 
@@ -32,7 +33,7 @@ def test_weights_that_no_loss_has_shown_to_be_nan_are_never_saved(train, tmp_pat
     with pytest.raises(RunError, match="not finite after step 5"):
         train(config, f"train.steps={steps}", "train.checkpoint_every=1", out=tmp_path)
     newest = read_checkpoint(checkpoints(tmp_path)[-1])
-    assert newest.tally.step == 4
+    assert newest.progress["step"] == 4
     assert np.isfinite(newest.state["fc.weight"]).all()
 
 
@@ -54,7 +55,7 @@ def test_an_overflow_uses_up_its_batch_and_the_schedule_waits(train, mode, scale
     assert [row["learning_rate"] for row in steps] == [0.06, 0.05, 0.05, 0.05, 0.04, 0.03]
     assert [row["loss_scale"] for row in steps[:3]] == scales
     one, three = (train(spoiled(2, 3, "inf"), *settings, f"train.steps={n}") for n in (1, 3))
-    before, after = (read_checkpoint(checkpoints(each)[-1]).state for each in (one, three))
+    before, after = (load_file(checkpoints(each)[-1]) for each in (one, three))
     moved = {name for name in before if before[name].tobytes() != after[name].tobytes()}
     assert moved <= {"scale/loss_scale", "scale/clean_steps", "random/counter"}
 

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
+import mstrain
 from mstrain.config import load
-from mstrain.runs.folder import RunFolder
 from mstrain.train import evaluation
-from mstrain.train.build.experiment import assembled, configured, load_data
-from mstrain.train.build.objective import build_objective
-from mstrain.train.evaluation import evaluate
+from mstrain.train.build.experiment import assembled, load_data
+from mstrain.train.evaluation import Evaluator
 from tests.train.runs import EVERYTHING, LINE, SMALL, folder_of, weights
 
 
@@ -17,10 +16,10 @@ def test_metrics_depend_neither_on_the_batch_size_nor_on_the_groups(reduction, m
     class_weights = np.arange(1, 11)
     loss = {"type": "CrossEntropyLoss", "weight": class_weights.tolist(), "reduction": reduction}
     with assembled(load(SMALL | {"loss": loss})) as experiment:
-        split, objective = experiment.dataset.eval, experiment.objective
-        results = [evaluate(objective, split, size) for size in (7, 256, 1000)]
+        split, model, objective = experiment.dataset.eval, experiment.model, experiment.objective
+        results = [Evaluator(model, size).evaluate(split) for size in (7, 256, 1000)]
         monkeypatch.setattr(evaluation, "SCORED_VALUES", 1000)
-        results.append(evaluate(objective, split, 64))
+        results.append(Evaluator(model, 64).evaluate(split))
     held = {name: each.asnumpy() for name, each in objective.parameters_dict().items()}
     hidden = split.inputs.reshape(360, 64) / 16 @ held["hidden.weight"].T + held["hidden.bias"]
     logits = np.tanh(hidden) @ held["head.weight"].T + held["head.bias"]
@@ -32,7 +31,7 @@ def test_metrics_depend_neither_on_the_batch_size_nor_on_the_groups(reduction, m
         "accuracy": (logits.argmax(1) == split.labels).mean(),
     }
     for result in results:
-        assert result == pytest.approx(expected, rel=1e-6)
+        assert result == pytest.approx(results[0] | expected, rel=1e-6)
 
 
 def test_regression_errors_are_in_the_labels_own_units(train):
@@ -49,9 +48,4 @@ def test_regression_errors_are_in_the_labels_own_units(train):
 
 def test_the_folder_alone_gives_the_network_of_the_summary(train):
     run = train(EVERYTHING, "mode=pynative", "train.epochs=1", "data.augment=[normalize, mixup]")
-    config = load(folder_of(run) / "config.yaml")
-    with configured(config):
-        objective = build_objective(config, RunFolder(folder_of(run)).description()).objective
-        for name, parameter in objective.parameters_dict().items():
-            parameter.set_data(weights(run)[name])
-        assert evaluate(objective, load_data(config).eval, 128) == run["eval"]
+    assert mstrain.load_run(folder_of(run)).evaluate() == run["eval"]

@@ -13,10 +13,12 @@ from mstrain import context, nn, register
 from mstrain.config import load
 from mstrain.data import Split
 from mstrain.errors import RunError, UsageError
-from mstrain.inference.load import evaluate_run
+from mstrain.inference.evaluate import evaluate_run
+from mstrain.inference.load import Opening
 from mstrain.train.build.experiment import assembled
 from mstrain.train.local_batches import own_batches
 from tests.config.helpers import workplace  # noqa: F401
+from tests.tasks.cases import config_for, problem
 from tests.train.runs import (
     CONFIGS,
     Listener,
@@ -75,12 +77,25 @@ def test_lars_on_four_ranks_ends_where_one_device_does(train):
     ]
 
 
+def test_ranks_with_different_data_are_refused(train):
+    with pytest.raises(UsageError, match="rank 1 has other data than rank 0"):
+        train(PLAIN, "data.deed=differ")
+
+
+def test_data_in_memory_reaches_the_ranks_and_their_metrics_are_merged(train):
+    config, data = config_for("binary") | {"mode": "graph"}, problem("binary", 105, seed=0)
+    sharded = train(config | {"parallel": PLAIN["parallel"]}, data=data)
+    single = train(config, data=data)
+    for part in "eval", "baseline":
+        assert sharded[part] == pytest.approx(single[part], rel=1e-5)
+
+
 def test_a_run_goes_on_under_any_sharding(train, tmp_path):
     single = train(STATEFUL, "parallel=null", "train.epochs=3")
     options = {"out": tmp_path / "moving", "resume": True, "callback": Listener()}
     first = train(STATEFUL, "parallel.shard_optimizer=true", **options)
     assert first["eval"]["samples"] == 21
-    assert evaluate_run(options["out"], [], allow_plugins=True)["eval"] == pytest.approx(
+    assert evaluate_run(Opening(options["out"], allow_plugins=True))["eval"] == pytest.approx(
         first["eval"], rel=1e-5
     )
     train(STATEFUL, "parallel=null", "train.epochs=2", **options)

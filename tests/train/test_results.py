@@ -7,6 +7,7 @@ import pytest
 
 from mstrain.config import load
 from mstrain.errors import UsageError
+from mstrain.inference.load import Opening
 from mstrain.inference.predict import predict
 from mstrain.report import write_report
 from mstrain.train.build.experiment import load_data
@@ -56,7 +57,7 @@ def test_no_result_replaces_a_file_of_the_run_or_of_its_data(train, tmp_path):
         with pytest.raises(UsageError, match="would overwrite"):
             write_report([run], path)
         with pytest.raises(UsageError, match="would overwrite"):
-            predict(run, data, path)
+            predict(Opening(run), data, path)
     assert contents(run) | contents(data) == precious
     for folder in run, data, data:
-        assert predict(run, data, folder / "predictions.csv") == 20
+        assert predict(Opening(run), data, folder / "predictions.csv") == 20

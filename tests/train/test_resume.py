@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import mstrain
@@ -67,7 +68,7 @@ def test_a_run_outlives_sigkill_within_a_write_and_at_an_unplanned_moment(unbrok
     config, out = saved(EVERYTHING, tmp_path), tmp_path / "run"
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, config, out], check=False)
     assert killed.returncode == -signal.SIGKILL
-    assert read_checkpoint(checkpoints(out)[-1]).tally.step == 15
+    assert read_checkpoint(checkpoints(out)[-1]).progress["step"] == 15
     assert list(out.rglob("*.partial"))
 
     with start("run", config, "--out", out, "--resume") as process:
@@ -92,7 +93,7 @@ def test_a_signal_saves_a_checkpoint(train, tmp_path, monkeypatch, name, moment)
         patch.setenv("SIGNAL_AT", moment)
         with pytest.raises(KeyboardInterrupt):
             train(NOISY, out=out, callback=listener)
-    step = read_checkpoint(checkpoints(out)[-1]).tally.step
+    step = read_checkpoint(checkpoints(out)[-1]).progress["step"]
     assert 0 <= step - int(moment.split()[1]) < 3
     assert f"Saved step {step}." in listener.notes[-1]
     assert signal.getsignal(signal.SIGTERM) is handler
@@ -132,6 +133,35 @@ def test_with_no_whole_checkpoint_nothing_is_touched(finished):
     assert contents(finished) == before
 
 
+LONGER_SCHEDULE = "optimizer.learning_rate.total_steps=60"
+
+
+def test_a_spent_schedule_is_not_extended_but_can_be_stretched(unbroken, finished):
+    before = contents(finished)
+    with pytest.raises(UsageError, match=f"is 0 from step 48 on.*`{LONGER_SCHEDULE}`"):
+        mstrain.run(EVERYTHING, "train.epochs=5", out=finished, resume=True)
+    assert contents(finished) == before
+    longer = mstrain.run(EVERYTHING, "train.epochs=5", LONGER_SCHEDULE, out=finished, resume=True)
+    updates = 48 - unbroken["skipped_steps"]
+    rate = 0.01 * (1 + np.cos(np.pi * (updates - 3) / 57))
+    assert step_rows(longer)[48]["learning_rate"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize("change", [lambda rows: rows[::-1], lambda rows: rows + (rows == 7)])
+def test_reordered_or_edited_data_is_refused(train, tmp_path, change):
+    def write(rows):
+        np.savez(tmp_path / "data.npz", x=rows / 10, y=np.arange(20) % 2)
+
+    write(np.arange(20))
+    config = SMALL | {"data": {"type": "arrays", "path": tmp_path / "data.npz"}}
+    out = folder_of(train(config))
+    write(change(np.arange(20)))
+    with pytest.raises(UsageError, match="reordered, renamed or edited"):
+        train(config, "train.epochs=3", out=out, resume=True)
+    with pytest.raises(UsageError, match=r"the data has changed.*--data"):
+        mstrain.load_run(out).evaluate()
+
+
 def test_a_finished_run_is_left_as_it_is_and_not_extended_without_checkpoints(unbroken, finished):
     for _ in range(2):
         before = contents(finished)
@@ -139,7 +169,7 @@ def test_a_finished_run_is_left_as_it_is_and_not_extended_without_checkpoints(un
         assert (summary, contents(finished)) == (unbroken | {"run_dir": str(finished)}, before)
         shutil.rmtree(finished / "checkpoints", ignore_errors=True)
     with pytest.raises(UsageError, match="its checkpoints are gone"):
-        mstrain.run(EVERYTHING, "train.epochs=5", out=finished, resume=True)
+        mstrain.run(EVERYTHING, "train.epochs=5", LONGER_SCHEDULE, out=finished, resume=True)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +179,7 @@ def test_a_finished_run_is_left_as_it_is_and_not_extended_without_checkpoints(un
         ("network.hidden.out_channels=8", "`network.1.out_channels` was 16 and is now 8"),
         ("network.3.type=Tanh", '`network.3` was "ReLU" and is now "Tanh"'),
         ("train.ema=null", "`train.ema` was 0.9 and is now not set"),
-        ("optimizer.learning_rate.total_steps=60", "total_steps` was 48 and is now 60"),
+        ("optimizer.learning_rate.total_steps=40", "total_steps` was 48 and is now 40"),
         ("seed=1", "`seed` was 0 and is now 1"),
         ("train.epochs=3", "fewer steps: it has 48, and `train.epochs` now gives 36"),
     ],

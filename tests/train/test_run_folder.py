@@ -78,7 +78,7 @@ def test_a_run_without_room_fails_with_its_checkpoint_intact(train, tmp_path, ro
             train(LINE, *settings, out=out, callback=Filler())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert read_checkpoint(checkpoints(out)[-1]).tally.step == 2
+    assert read_checkpoint(checkpoints(out)[-1]).progress["step"] == 2
     assert not list(out.rglob("*.partial"))
     assert_same_run(train(LINE, *settings, out=out, resume=True), train(LINE, *settings))
 
@@ -86,7 +86,8 @@ def test_a_run_without_room_fails_with_its_checkpoint_intact(train, tmp_path, ro
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"format": 2}', "has format 2, and this release reads up to 1; upgrade"),
+        ('{"format": 3}', "has format 3, and this release reads up to 2; upgrade"),
+        ('{"format": 2, "data": {}}', "is damaged"),
         ('{"name": "other"}', "was not written by mstrain"),
         ('{"format": 1, "data": {}}', "is damaged"),
         ('{"format": 1', "is damaged"),
@@ -95,8 +96,9 @@ def test_a_run_without_room_fails_with_its_checkpoint_intact(train, tmp_path, ro
 )
 def test_a_manifest_that_cannot_be_read_is_explained(tmp_path, content, message):
     (tmp_path / "run.json").write_text(content)
+    (tmp_path / "config.yaml").write_text("loss: none")
     with pytest.raises(UsageError, match=message):
-        RunFolder(tmp_path).description()
+        RunFolder(tmp_path).manifest()
 
 
 def test_tensorboard_gets_each_row_once_in_a_resumed_run(train):

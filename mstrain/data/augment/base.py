@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, TypeAlias
 from annotated_types import Ge, Gt, Le
 
 from mstrain.core.dtypes import FLOATS
-from mstrain.data.dataset import Dataset, Fitted
+from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.errors import UsageError
 
 Chance: TypeAlias = Annotated[float, Ge(0), Le(1)]
@@ -32,13 +32,20 @@ def fit_augmentations(dataset: Dataset, augmentations: Sequence[Augmentation]) -
     return dataset
 
 
-def need_images(dataset: Dataset) -> None:
+def has_masks(split: Split) -> bool:
+    """Whether each pixel of an image has a label of its own."""
+    labels = split.labels
+    return labels is not None and labels.ndim > 2 and labels.shape[-2:] == split.inputs.shape[-2:]
+
+
+def need_images(dataset: Dataset, moves_masks: bool) -> None:
     if dataset.train.inputs.ndim != 4:
         raise UsageError(
             "this takes images of (channels, height, width), but a sample has the shape"
             f" {dataset.train.inputs.shape[1:]}; take it out of `augment`"
         )
-    if (labels := dataset.train.labels) is not None and labels.ndim > 2:
+    labels = dataset.train.labels
+    if labels is not None and labels.ndim > 2 and not (moves_masks and has_masks(dataset.train)):
         raise UsageError(
             f"labels of shape {labels.shape[1:]} would not move with their pixels; take this out"
             " of `augment`"

@@ -27,6 +27,8 @@ class Mixing(Augmentation, ABC):
         labels = dataset.train.labels
         if labels is None or (dataset.classes is not None and labels.ndim > 1):
             raise UsageError("mixing needs data with one label for each sample")
+        if len(dataset.train.fields) > 2:
+            raise UsageError("mixing needs data with one input")
         return {}
 
     def draw(self, generator: np.random.Generator, batches: int) -> Array:
@@ -69,7 +71,7 @@ class Cutmix(Mixing):
         super().__init__(alpha, probability)
 
     def fit(self, dataset: Dataset) -> Fitted:
-        need_images(dataset)
+        need_images(dataset, moves_masks=False)
         return super().fit(dataset)
 
     def blend(self, inputs: Array, share: float, x: float, y: float) -> tuple[Array, float]:

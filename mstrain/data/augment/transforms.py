@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mstrain.core import register
 from mstrain.core.dtypes import FLOATS, Array, float32
-from mstrain.data.augment.base import Augmentation, Chance, Positive, need_images
-from mstrain.data.columns import Column, take
-from mstrain.data.dataset import Dataset, Fitted
+from mstrain.data.augment.base import Augmentation, Chance, Positive, has_masks, need_images
+from mstrain.data.columns import take
+from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.images.decoding import Crop
 from mstrain.data.images.files import ImageFiles
 from mstrain.errors import UsageError
@@ -27,27 +27,45 @@ class Transform(Augmentation, ABC):
     """How many uniform numbers it needs for an image."""
 
     def fit(self, dataset: Dataset) -> Fitted:
-        need_images(dataset)
+        need_images(dataset, type(self).apply_to_masks is not Transform.apply_to_masks)
         return {}
 
     @abstractmethod
     def apply(self, images: Array, draws: Array) -> Array:
         """The changed images, given a row of draws for each. It may write into `images`."""
 
+    def apply_to_masks(self, masks: Array, draws: Array) -> Array:
+        """Labels of each pixel, shaped like images, moved as `apply` moves their pixels.
+
+        A transform that does not define this is refused for data with such labels.
+        """
+        return masks
+
 
 def transformed(
-    column: Array | Column, rows: Array, transforms: Sequence[Transform], draws: Array
-) -> Array:
-    """The images at `rows` after the transforms, which share out the columns of `draws`."""
+    split: Split, rows: Array, transforms: Sequence[Transform], draws: Array
+) -> list[Array]:
+    """Each field at `rows` after the transforms, which share out the columns of `draws`."""
     ends = np.cumsum([each.draws for each in transforms])
     steps = list(zip(transforms, np.split(draws, ends[:-1], axis=1), strict=True))
-    if isinstance(first := transforms[0], RandomResizedCrop) and isinstance(column, ImageFiles):
+    column, others = split.inputs, [take(each, rows) for each in split.columns[1:]]
+    if has_masks(split):
+        masks = others[-1].reshape(len(rows), -1, *column.shape[2:])
+        for transform, own_draws in steps:
+            masks = transform.apply_to_masks(masks, own_draws)
+        others[-1] = np.ascontiguousarray(masks).reshape(others[-1].shape)
+    first = transforms[0]
+    if (
+        isinstance(first, RandomResizedCrop)
+        and isinstance(column, ImageFiles)
+        and not has_masks(split)
+    ):
         images = column.read_crops(rows, first.crops(steps.pop(0)[1]))
     else:
         images = take(column, rows)
     for transform, own_draws in steps:
         images = transform.apply(images, own_draws)
-    return np.ascontiguousarray(images)
+    return [np.ascontiguousarray(images), *others]
 
 
 @register("pad_crop")
@@ -74,6 +92,9 @@ class PadCrop(Transform):
         windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))
         cropped: Array = windows[np.arange(len(images)), :, top, left]
         return cropped
+
+    def apply_to_masks(self, masks: Array, draws: Array) -> Array:
+        return self.apply(masks, draws)
 
 
 @register("random_resized_crop")
@@ -104,6 +125,18 @@ class RandomResizedCrop(Transform):
         stretched = _stretched_rows(stretched, left, right).swapaxes(2, 3)
         return _rounded_like(stretched, images)
 
+    def apply_to_masks(self, masks: Array, draws: Array) -> Array:
+        """Each pixel takes the nearest label, as classes cannot be blended."""
+        height, width = masks.shape[2:]
+        boxes = [each.box(width, height) for each in self.crops(draws)]
+        left, top, right, bottom = np.array(boxes).T
+        rows, columns = (
+            np.rint(_centres(*span)).astype(np.intp)
+            for span in ((top, bottom, height), (left, right, width))
+        )
+        masks = np.take_along_axis(masks, rows[:, None, :, None], axis=2)
+        return np.take_along_axis(masks, columns[:, None, None, :], axis=3)
+
 
 @register("flip")
 class Flip(Transform):
@@ -120,6 +153,9 @@ class Flip(Transform):
         chosen = draws[:, 0] < self.probability
         images[chosen] = np.flip(images[chosen], 3 if self.direction == "horizontal" else 2)
         return images
+
+    def apply_to_masks(self, masks: Array, draws: Array) -> Array:
+        return self.apply(masks, draws)
 
 
 @register("erasing")
@@ -150,6 +186,9 @@ class Erasing(Transform):
             images[row, :, top:bottom, left:right] = colour
         return images
 
+    def apply_to_masks(self, masks: Array, draws: Array) -> Array:
+        return masks  # what is hidden is still there
+
 
 def _ordered(key: str, bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
@@ -162,11 +201,16 @@ def _log_uniform(bounds: tuple[float, float], draws: Array) -> Array:
     return values
 
 
+def _centres(start: Array, stop: Array, size: int) -> Array:
+    """For each image, where `size` new pixels lie among the old ones from `start` to `stop`."""
+    centres: Array = start[:, None] + (np.arange(size) + 0.5) * ((stop - start) / size)[:, None]
+    return (centres - 0.5).clip(0, size - 1)
+
+
 def _stretched_rows(images: Array, start: Array, stop: Array) -> Array:
     """Each image's rows from `start` to `stop`, linearly interpolated to its full height."""
     count, channels, height, width = images.shape
-    centres = start[:, None] + (np.arange(height) + 0.5) * ((stop - start) / height)[:, None] - 0.5
-    centres = centres.clip(0, height - 1)
+    centres = _centres(start, stop, height)
     above = centres.astype(np.intp)
     # With all channels of a row side by side, NumPy copies and blends in long runs.
     rows = images.swapaxes(1, 2).reshape(count * height, channels * width)

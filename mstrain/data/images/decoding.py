@@ -51,10 +51,13 @@ class Frame(NamedTuple):
     channels: int
     height: int
     width: int
-    crop_fraction: float = 1.0
+    crop_fraction: float | None = 1.0
+    """None stretches the whole image over the frame."""
 
     def box(self, width: int, height: int) -> Box:
         """The middle of such an image, in this frame's proportions."""
+        if self.crop_fraction is None:
+            return 0, 0, width, height
         scale = self.crop_fraction * min(width / self.width, height / self.height)
         left = max(0, (width - scale * self.width) / 2)
         top = max(0, (height - scale * self.height) / 2)
@@ -74,11 +77,11 @@ def read_images(paths: list[str], frame: Frame | None, crops: list[Crop] | None)
     sizes, planes = [], []
     for index, path in enumerate(paths):
         try:
-            with _opened(path) as image:
+            with opened(path) as image:
                 if frame is None:
                     sizes.append(_upright_size(image))
                 else:
-                    pixels = _framed(image, frame, crops[index] if crops else None)
+                    pixels = framed(image, frame, crops[index] if crops else None)
                     planes += [plane.tobytes() for plane in pixels.split()]
         except PIL.Image.DecompressionBombError:
             return f"{path} has more than {MAX_PIXELS:,} pixels; shrink it"
@@ -89,7 +92,7 @@ def read_images(paths: list[str], frame: Frame | None, crops: list[Crop] | None)
     return Decoded(sizes, b"".join(planes))
 
 
-def _opened(path: str) -> Image:
+def opened(path: str) -> Image:
     import PIL.Image
 
     if not os.path.isfile(path):  # a pipe would never answer
@@ -107,7 +110,7 @@ def _upright_size(image: Image) -> tuple[int, int]:
     return (image.height, image.width) if turned else image.size
 
 
-def _framed(image: Image, frame: Frame, crop: Crop | None) -> Image:
+def framed(image: Image, frame: Frame, crop: Crop | None) -> Image:
     from PIL import ImageOps
     from PIL.Image import Resampling
 

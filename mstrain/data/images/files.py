@@ -1,18 +1,23 @@
 """Image files as a column of samples."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from mstrain.core.dtypes import Array, uint8
 from mstrain.data.columns import Column, row_bytes
-from mstrain.data.images.decoders import decode
+from mstrain.data.images.decoders import decode, sizes
 from mstrain.data.images.decoding import Crop, Frame
+from mstrain.data.io.files import reading
 
 KEPT_BYTES = 1 << 30
 """Images that take no more than this in all are decoded once, and kept for the later epochs."""
+HASHED_FILES, HASHED_BYTES = 1000, 1 << 16
 
 
 class ImageFiles(Column):
@@ -40,6 +45,20 @@ class ImageFiles(Column):
     def read_crops(self, rows: Array, crops: list[Crop]) -> Array:
         """As `read`, but each image is a crop of its file, at the file's own resolution."""
         return decode(self._paths(rows), self._frame, crops)
+
+    def sizes(self, rows: Array) -> list[tuple[int, int]]:
+        """Return the (height, width) of each file."""
+        return sizes(self._paths(rows))
+
+    def identity(self) -> bytes:
+        """All names and file sizes, and the starts of files spread over the folder."""
+        paths = self._paths(np.arange(len(self)))
+        with reading(self._folder):
+            parts = [repr([*self._names, *map(os.path.getsize, paths)]).encode()]
+            for path in paths[:: ceil(len(paths) / HASHED_FILES)]:
+                with open(path, "rb") as file:
+                    parts.append(xxh3_128_digest(file.read(HASHED_BYTES)))
+        return b"".join(parts)
 
     def _paths(self, rows: Array) -> list[str]:
         return [f"{self._folder}/{self._names[row]}" for row in rows.tolist()]

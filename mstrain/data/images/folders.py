@@ -1,18 +1,24 @@
 """Folders of images, in which each class has a folder of its own."""
 
+import os
 import unicodedata
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mstrain.core.dtypes import Array, int32, uint8
-from mstrain.data.columns import Column, Computed
+from mstrain.data.columns import Column, Computed, take
 from mstrain.data.dataset import Fitted, Split
-from mstrain.data.images.decoding import Frame
+from mstrain.data.images.decoders import decode
+from mstrain.data.images.decoding import Frame, framed
 from mstrain.data.images.files import ImageFiles
 from mstrain.data.io.files import counted, files_in, quoted, some_of
 from mstrain.errors import UsageError
 
+FILE = "file"
+"""The identifier that holds an image's path below its folder."""
 ENDINGS = (
     ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg",
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
@@ -63,20 +69,42 @@ def read_images(path: Path, fitted: Fitted) -> Split:
     """One image or a folder of them, as the training's samples were."""
     folder = path if path.is_dir() else path.parent
     names, notes = find_images(path) if path.is_dir() else ([path.name], [])
-    channels, height, width = fitted["input"]["shape"]
-    frame = Frame(channels, height, width, fitted.get("crop_fraction", 1.0))
-    pixels = _rescaled(ImageFiles(folder, names, frame), fitted["full_scale"])
+    pixels = _rescaled(ImageFiles(folder, names, frame_of(fitted)), fitted["full_scale"])
+    files = {FILE: names}
     if not fitted["classes"] or fitted["label"]["shape"]:
-        return Split(pixels, names=names, notes=notes)
+        return Split(pixels, None, files, notes)
     classes = fitted["class_names"] or [str(number) for number in range(fitted["classes"])]
     try:
-        return Split(pixels, class_numbers(names, classes, folder), names, notes)
+        return Split(pixels, class_numbers(names, classes, folder), files, notes)
     except UsageError as error:
-        return Split(pixels, None, names, notes, label_fault=str(error))
+        return Split(pixels, None, files, notes, label_fault=str(error))
 
 
-def _rescaled(pixels: ImageFiles, full_scale: float) -> Column:
+def frame_of(fitted: Fitted) -> Frame:
+    channels, height, width = fitted["input"]["shape"]
+    return Frame(channels, height, width, fitted.get("crop_fraction", 1.0))
+
+
+def are_images(inputs: Any) -> bool:
+    """Whether these are Pillow images or the paths of image files: one, or a list of them."""
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+    return isinstance(first, str | PathLike) or hasattr(first, "getbands")
+
+
+def convert_images(inputs: Any, fitted: Fitted) -> Array:
+    frame, images = frame_of(fitted), inputs if isinstance(inputs, list) else [inputs]
+    if all(isinstance(each, str | PathLike) for each in images):
+        pixels = decode([os.path.abspath(each) for each in images], frame)
+    elif all(hasattr(each, "getbands") for each in images):
+        # A copy, since framing turns an image in place.
+        pixels = np.array([framed(each.copy(), frame, None).split() for each in images])
+    else:
+        raise UsageError("a list of images must hold only Pillow images, or only paths")
+    return _rescaled(pixels, fitted["full_scale"])[:]
+
+
+def _rescaled(pixels: Array | Column, full_scale: float) -> Array | Column:
     if full_scale >= 255:
         return pixels
     levels = np.rint(np.linspace(0, full_scale, 256)).astype(uint8)
-    return Computed(len(pixels), lambda rows: levels[pixels.read(rows)])
+    return Computed(len(pixels), lambda rows: levels[take(pixels, rows)])

@@ -1,62 +1,121 @@
-"""Array files as samples of a given shape and dtype."""
+"""Arrays and their files as samples of a given shape and dtype."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mstrain.core.dtypes import FLOATS, Array, DType, as_dtype, float64, int32
 from mstrain.core.shapes import Shape
-from mstrain.data.columns import Computed, held_if_small, stored, take
+from mstrain.data.columns import Column, Computed, held_if_small, stored, take
 from mstrain.data.dataset import Fitted, Split, check_classes, finite
+from mstrain.data.fields import INPUT, LABEL, Field, squeezed
 from mstrain.data.io.files import quoted, some_of
 from mstrain.data.io.npy import map_npy, read_npz
 from mstrain.errors import UsageError
 
 
-def is_array_file(path: Path) -> bool:
-    return (path / "x.npy").is_file() if path.is_dir() else path.suffix.lower() in (".npy", ".npz")
-
-
-def open_arrays(path: Path) -> tuple[Array, Array | None]:
-    """`x`, and `y` if it is there, from an .npz or a folder. A lone .npy is `x`."""
+def is_array_file(path: Path, fitted: Fitted) -> bool:
     if path.is_dir():
-        x = map_npy(path / "x.npy")
-        y = map_npy(path / "y.npy") if (path / "y.npy").exists() else None
+        return (path / f"{_array_names(fitted)[0]}.npy").is_file()
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def open_arrays(path: Path, names: Sequence[str] = ("x",)) -> tuple[list[Array], Array | None]:
+    """The named inputs, and `y` if it is there, from an .npz or a folder. A lone .npy is `x`."""
+    if path.is_dir():
+        present = [*names, *(["y"] if (path / "y.npy").exists() else [])]
+        arrays = {name: map_npy(path / f"{name}.npy") for name in present}
     elif path.suffix.lower() == ".npy":
-        x, y = map_npy(path), None
+        arrays = {"x": map_npy(path)}
     else:
-        arrays = read_npz(path, "x", ["y"])
-        x, y = arrays["x"], arrays.get("y")
-    if x.dtype.kind in "SU":
-        raise UsageError(f"`x` in {path} holds text; give numbers, or use a `csv` table")
-    if y is not None and len(y) != len(x):
-        raise UsageError(f"{path} has {len(x):,} samples in `x`, but {len(y):,} labels in `y`")
-    return x, y
+        arrays = read_npz(path, names[0], [*names[1:], "y"])
+    return checked_arrays(arrays, arrays.get("y"), names, str(path))
+
+
+def checked_arrays(
+    x: Any, y: Any, names: Sequence[str], origin: str
+) -> tuple[list[Array], Array | None]:
+    """`x` is an array, or a mapping that has the named ones."""
+    named = x if isinstance(x, Mapping) else {"x": x}
+    if missing := [name for name in names if name not in named]:
+        raise UsageError(f"{origin} has no `{missing[0]}`; give the arrays {some_of(names)}")
+    inputs = [_as_array(named[name], f"`{name}` in {origin}") for name in names]
+    labels = None if y is None else _as_array(y, f"`y` in {origin}")
+    for name, values in zip(names, inputs, strict=True):
+        if values.dtype.kind in "SU":
+            raise UsageError(f"`{name}` in {origin} holds text; give numbers, or use a `csv` table")
+        if labels is not None and len(labels) != len(values):
+            raise UsageError(
+                f"{origin} has {len(values):,} samples in `{name}`, but {len(labels):,} labels"
+                " in `y`"
+            )
+    return inputs, labels
+
+
+def _as_array(values: Any, name: str) -> Array:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise UsageError(f"the samples of {name} differ in shape; make them alike") from None
+    if array.dtype.kind == "O" and all(isinstance(each, str) for each in array.flat):
+        array = array.astype(str)
+    elif array.dtype.kind == "O" and all(isinstance(each, Real) for each in array.flat):
+        array = array.astype(float64)
+    if (array.dtype.kind not in "biufSU" and array.dtype not in FLOATS) or not array.ndim:
+        raise UsageError(f"{name} must be an array of numbers, with a row for each sample")
+    if not array.size:
+        raise UsageError(f"{name} holds no samples: its shape is {array.shape}")
+    return array
 
 
 def read_array_file(path: Path, fitted: Fitted) -> Split:
-    x, y = open_arrays(path)
-    if y is None and x.size == prod(fitted["input"]["shape"]) and len(x) > 1:
-        x = x[np.newaxis]  # one sample, saved without an axis for samples
-    inputs = held_if_small(as_inputs(x, fitted, path))
-    if y is None or "label" not in fitted:
-        return Split(inputs)
+    inputs, y = open_arrays(path, _array_names(fitted))
     try:
-        return Split(inputs, as_labels(y, fitted, path))
+        labels, fault = _labels(y, fitted, str(path)), None
     except UsageError as error:
-        return Split(inputs, label_fault=str(error))
+        labels, fault = None, str(error)
+    return Split(_inputs(inputs, y is None, fitted, str(path)), labels, label_fault=fault)
 
 
-def as_inputs(x: Array, fitted: Fitted, path: Path) -> Computed:
-    shape, name = tuple(fitted["input"]["shape"]), f"`x` in {path}"
+def convert_arrays(x: Any, y: Any, fitted: Fitted, origin: str) -> Split:
+    inputs, y = checked_arrays(x, y, _array_names(fitted), origin)
+    return Split(_inputs(inputs, y is None, fitted, origin), _labels(y, fitted, origin))
+
+
+def _array_names(fitted: Fitted) -> list[str]:
+    return list(fitted["inputs"]) if len(fitted["inputs"]) > 1 else ["x"]
+
+
+def _inputs(
+    arrays: list[Array], may_be_one: bool, fitted: Fitted, origin: str
+) -> dict[str, Array | Column]:
+    fields = {name: Field.read(each) for name, each in fitted["inputs"].items()}
+    if may_be_one and len(arrays[0]) > 1 and arrays[0].size == prod(fitted[INPUT]["shape"]):
+        arrays = [each[np.newaxis] for each in arrays]  # one sample, without an axis for samples
+    named = zip(fields.items(), _array_names(fitted), arrays, strict=True)
+    return {
+        name: held_if_small(as_inputs(values, field, f"`{spelt}` in {origin}"))
+        for (name, field), spelt, values in named
+    }
+
+
+def _labels(y: Array | None, fitted: Fitted, origin: str) -> Array | None:
+    return None if y is None or LABEL not in fitted else as_labels(y, fitted, origin)
+
+
+def as_inputs(x: Array, field: Field, name: str) -> Computed:
+    shape = field.shape
     if len(shape) == 3 and x.shape[1:] == (*shape[1:], shape[0]) != shape:
         x = np.moveaxis(x, -1, 1)
-    return _converted(x, shape, as_dtype(fitted["input"]["dtype"]), name)
+    return _converted(x, shape, field.dtype, name)
 
 
-def as_labels(y: Array, fitted: Fitted, path: Path) -> Array:
-    shape, name = tuple(fitted["label"]["shape"]), f"`y` in {path}"
+def as_labels(y: Array, fitted: Fitted, origin: str) -> Array:
+    shape, name = tuple(fitted["label"]["shape"]), f"`y` in {origin}"
     if (classes := fitted["classes"]) and not shape and is_one_hot(y):
         y = y.argmax(axis=1)
     elif (known := fitted["class_names"]) and (y.dtype.kind in "SU" or fitted.get("renumbered")):
@@ -107,7 +166,7 @@ def _numbered(y: Array, known: list[str], name: str) -> Array:
 def _converted(values: Array, shape: Shape, dtype: DType, name: str) -> Computed:
     """Samples may be flat, or differ in axes of size 1. No other shape is guessed at."""
     found = values.shape[1:]
-    if found != (prod(shape),) and _squeezed(found) != _squeezed(shape):
+    if found != (prod(shape),) and squeezed(found) != squeezed(shape):
         raise UsageError(f"a sample of {name} has the shape {found}, but the training's is {shape}")
 
     def convert(rows: Array) -> Array:
@@ -124,7 +183,3 @@ def _converted(values: Array, shape: Shape, dtype: DType, name: str) -> Computed
         return result
 
     return Computed(len(values), convert)
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)

@@ -10,16 +10,18 @@ from mstrain.core import register
 from mstrain.core.dtypes import INTEGERS, Array, uint8
 from mstrain.data.columns import chunks, subset
 from mstrain.data.dataset import Dataset, Fitted, Split
+from mstrain.data.fields import INPUT, Field
 from mstrain.data.holdout import hold_out
 from mstrain.data.io.array_files import (
     as_inputs,
     as_labels,
+    checked_arrays,
     distinct_labels,
     is_binary,
     is_one_hot,
     open_arrays,
 )
-from mstrain.data.source import EvalFraction, FileSource
+from mstrain.data.source import EvalFraction, FileSource, Request, inputs_and_labels
 from mstrain.errors import UsageError
 
 MAX_CLASSES = 1_000_000
@@ -44,26 +46,32 @@ class Arrays(FileSource):
         super().__init__(path, eval_path, eval_fraction)
         self.full_scale = full_scale
 
-    def load_for(self, seed: int, wants_classes: bool | None) -> Dataset:
-        x, y = open_arrays(self.path)
+    def provide(self, request: Request) -> Dataset:
+        origin = "the data" if request.given else str(self.path)
+        if request.given is None:
+            (x,), y = open_arrays(self.path)
+        else:
+            (x,), y = checked_arrays(*inputs_and_labels(request.given.train), ["x"], origin)
         fitted = _fit_inputs(x, self.full_scale)
         fitted |= {"classes": None, "class_names": None, "label_scale": None}
         if y is not None:
-            fitted |= _fit_labels(y, wants_classes, self.path)
-        elif wants_classes is not None:
-            raise UsageError(f"{self.path} has no labels for the loss; add `y`")
-        inputs = as_inputs(x, fitted, self.path)
-        labels = None if y is None else as_labels(y, fitted, self.path)
+            fitted |= _fit_labels(y, request.wants_classes, origin)
+        elif request.labels is not None:
+            raise UsageError(
+                f"{origin} has no labels for the loss; add `y`, or set `task: autoencoder`"
+            )
+        inputs = as_inputs(x, Field.read(fitted[INPUT]), f"`x` in {origin}")
+        labels = None if y is None else as_labels(y, fitted, origin)
+        fraction = self.fraction_to_hold_out(request)
         by_class = fitted["classes"] and labels is not None and labels.ndim == 1
         train, held = (
             Split(subset(inputs, rows), None if labels is None else subset(labels, rows))
             if len(rows)
             else None
-            for rows in hold_out(len(x), self.eval_fraction, labels if by_class else None)
+            for rows in hold_out(len(x), fraction, labels if by_class else None)
         )
         assert train is not None
-        if self.eval_path is not None:
-            held = self.read_labelled(self.eval_path, fitted)
+        held = self.separate_eval(request, fitted) or held
         names = fitted["class_names"] and tuple(fitted["class_names"])
         return Dataset(train, held, fitted["classes"], fitted["full_scale"], names, fitted=fitted)
 
@@ -77,10 +85,11 @@ def _fit_inputs(x: Array, full_scale: float | None) -> Fitted:
         elif shape[2] in _CHANNELS and shape[0] not in _CHANNELS:
             shape = (shape[2], *shape[:2])
     dtype = x.dtype.name if x.dtype in INTEGERS else "int32" if x.dtype.kind in "iu" else "float32"
-    return {"input": {"shape": list(shape), "dtype": dtype}, "full_scale": full_scale}
+    field = {"shape": list(shape), "dtype": dtype}
+    return {"inputs": {INPUT: field}, INPUT: field, "full_scale": full_scale}
 
 
-def _fit_labels(y: Array, wants_classes: bool | None, path: Path) -> Fitted:
+def _fit_labels(y: Array, wants_classes: bool | None, origin: str) -> Fitted:
     single = y.size == len(y)
     as_classes: Fitted = {"label": {"shape": [] if single else list(y.shape[1:]), "dtype": "int32"}}
     as_values: Fitted = {"label": {"shape": list(y.shape[1:]), "dtype": "float32"}}
@@ -93,7 +102,7 @@ def _fit_labels(y: Array, wants_classes: bool | None, path: Path) -> Fitted:
     if y.ndim == 2 and not single and (y.dtype.kind == "f" or is_binary(y)):
         return as_values  # several yes-or-no labels, or probabilities
     if y.dtype.kind == "f":
-        _check_whole(y, path)
+        _check_whole(y, origin)
     counts_up = wants_classes or not single or len(np.unique(y)) == int(y.max()) + 1
     if counts_up and y.min() >= 0 and y.max() < MAX_CLASSES:
         return as_classes | {"classes": max(2, int(y.max()) + 1)}
@@ -105,12 +114,12 @@ def _named_classes(y: Array) -> Fitted:
     return {"classes": len(names), "class_names": names, "renumbered": True}
 
 
-def _check_whole(y: Array, path: Path) -> None:
+def _check_whole(y: Array, origin: str) -> None:
     for chunk in chunks(y):
         values = y[chunk]
         if (broken := np.argwhere(~np.isfinite(values) | (values != np.rint(values)))).size:
             raise UsageError(
-                f"sample {chunk.start + broken[0, 0] + 1} of {path} has the label"
+                f"sample {chunk.start + broken[0, 0] + 1} of {origin} has the label"
                 f" {values[tuple(broken[0])]!s}, but the loss takes classes, which are whole"
                 " numbers or names; to predict values, use a loss such as MSELoss"
             )

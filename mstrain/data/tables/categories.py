@@ -59,7 +59,7 @@ def _check_letters(names: Cells, table: Table, name: str) -> None:
     letters = set(names.filter(pc.equal(pc.utf8_length(names), 1)).to_pylist())
     if pairs := sorted(each for each in letters if each.lower() in letters - {each}):
         raise UsageError(
-            f"{table.dialect.path}: the column {quoted(name)} has both {pairs[0]!r} and"
+            f"{table.header.path}: the column {quoted(name)} has both {pairs[0]!r} and"
             f" {pairs[0].lower()!r}; set `match_case` to true if they differ, or to false if they"
             " mean the same"
         )

@@ -40,15 +40,12 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Header:
+    """A table's column names, and how to point at one of its rows."""
+
     path: Path
-    encoding: str
-    delimiter: str
-    header: Record
     names: list[str]
     """One for each cell of a row. Some may be empty."""
-    widest_row: int
-    """In characters, among the first rows."""
 
     def has(self, name: str) -> bool:
         return folded(name) in self._positions
@@ -59,7 +56,7 @@ class Dialect:
         found = [each for each in alike if self.names[each] == name] or alike
         if len(found) == 1:
             return found[0]
-        place = f"{self.path}:{self.header.line}"
+        place = self._place()
         if found:
             raise UsageError(f"{place}: {len(found)} columns are called {quoted(name)}; rename one")
         named = list(filter(None, self.names))
@@ -72,6 +69,28 @@ class Dialect:
 
     def error(self, row: int, message: str) -> UsageError:
         """A mistake in a row, counted from 0 below the header and without blank ones."""
+        return UsageError(f"{self.path}: row {row + 1:,}: {message}")
+
+    def _place(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for position, name in enumerate(self.names):
+            positions[folded(name)].append(position)
+        return dict(positions)
+
+
+@dataclass(frozen=True)
+class Dialect(Header):
+    encoding: str
+    delimiter: str
+    header: Record
+    widest_row: int
+    """In characters, among the first rows."""
+
+    def error(self, row: int, message: str) -> UsageError:
         with self._rows() as rows:
             record = next(islice(rows, row, None))
         return UsageError(f"{self.path}:{record.line}: {message}")
@@ -87,12 +106,8 @@ class Dialect:
                         f" around a cell that holds {self.delimiter!r}, or take the row out"
                     )
 
-    @cached_property
-    def _positions(self) -> dict[str, list[int]]:
-        positions = defaultdict(list)
-        for position, name in enumerate(self.names):
-            positions[folded(name)].append(position)
-        return dict(positions)
+    def _place(self) -> str:
+        return f"{self.path}:{self.header.line}"
 
     @contextmanager
     def _rows(self, strict: bool = False) -> Iterator[Iterator[Record]]:
@@ -115,7 +130,7 @@ def find_dialect(path: Path, encoding: str, wanted: Collection[str]) -> Dialect:
     names = _names(best.header, best.rows)
     if len(names) > MAX_COLUMNS:
         raise UsageError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
-    return Dialect(path, encoding, best.delimiter, best.header, names, max(map(len, lines)))
+    return Dialect(path, names, encoding, best.delimiter, best.header, max(map(len, lines)))
 
 
 def folded(name: str) -> str:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
-from mstrain.core.dtypes import Array, float32
+from mstrain.core.dtypes import Array, float32, int32
 from mstrain.data.columns import Column, Computed, chunks, held_if_small, take
 from mstrain.data.dataset import Fitted
+from mstrain.data.fields import INPUT
 from mstrain.data.io.files import counted, quoted, some_of
 from mstrain.data.moments import moments
 from mstrain.data.prefetch import cores
 from mstrain.data.tables import dates
 from mstrain.data.tables.categories import UNKNOWN, fit_categories, places_among
 from mstrain.data.tables.numbers import as_array
+from mstrain.data.tables.raw_inputs import CATEGORIES, NUMBERS
 from mstrain.data.tables.scanning import Table
 from mstrain.errors import UsageError
 
@@ -60,31 +62,51 @@ class Features:
         )
         fitted.update(dates=features.date_orders, mean=mean.tolist(), std=std.tolist())
         if not len(mean) and not any(fitted["categories"].values()):
-            raise UsageError(f"{table.dialect.path} has no column to learn from")
+            raise UsageError(f"{table.header.path} has no column to learn from")
         return features
 
-    def encoded(self, rows: Array) -> Array | Column:
-        mean, std = np.array(self._fitted["mean"]), np.array(self._fitted["std"])
-        sizes = [len(each) for each in self._fitted["categories"].values()]
-        *starts, width = np.cumsum([len(mean), *sizes]).tolist()
-        places = self._places()
+    @property
+    def choices(self) -> int:
+        """How many ids the field of categories has. Each column has one for an unknown category."""
+        return sum(len(each) + 1 for each in self._fitted["categories"].values())
 
-        def encode(chosen: Array) -> Array:
-            chosen = rows[chosen]
-            values = self._values(chosen)
+    def encoded(self, rows: Array) -> dict[str, Array | Column]:
+        """One matrix or, for a network that asks for them, the numbers and the categories' ids."""
+        fitted, places = self._fitted, self._places()
+        mean, std = np.array(fitted["mean"]), np.array(fitted["std"])
+        sizes = np.array([len(each) for each in fitted["categories"].values()], np.intp)
+        starts = sizes.cumsum() - sizes
+
+        def numbers(chosen: Array) -> Array:
+            values = self._values(rows[chosen])
             values -= mean
             values /= std
             np.copyto(values, 0, where=np.isnan(values))
-            inputs = np.zeros((len(chosen), width), float32)
             with np.errstate(over="ignore"):
-                inputs[:, : len(mean)] = values
-            for start, (name, location_of) in zip(starts, places.items(), strict=True):
-                found = location_of.take(self._table.words[name].at(chosen))
-                cells = np.arange(len(chosen)) * width + start + found
-                inputs.reshape(-1)[cells[found != UNKNOWN]] = 1
+                return values.astype(float32)
+
+        def found(chosen: Array) -> Iterator[Array]:
+            for name, place_of in places.items():
+                yield place_of.take(self._table.words[name].at(rows[chosen]))
+
+        def ids(chosen: Array) -> Array:
+            firsts = starts + np.arange(1, len(sizes) + 1)
+            return np.asarray(np.column_stack([*found(chosen)]) + firsts, int32)
+
+        def matrix(chosen: Array) -> Array:
+            inputs = np.zeros((len(chosen), width := len(mean) + sizes.sum()), float32)
+            inputs[:, : len(mean)] = numbers(chosen)
+            for start, each in zip(starts + len(mean), found(chosen), strict=True):
+                cells = np.arange(len(chosen)) * width + start + each
+                inputs.reshape(-1)[cells[each != UNKNOWN]] = 1
             return inputs
 
-        return held_if_small(Computed(len(rows), encode))
+        makers = {INPUT: matrix}
+        if fitted.get("as_fields"):
+            makers = ({NUMBERS: numbers} if len(mean) else {}) | (
+                {CATEGORIES: ids} if places else {}
+            )
+        return {name: held_if_small(Computed(len(rows), make)) for name, make in makers.items()}
 
     def notes(self, rows: Array) -> list[str]:
         """What had to be filled in, in these rows."""
@@ -94,11 +116,11 @@ class Features:
             if (missing := np.isnan(self._values(rows[chunk]))).any():
                 gaps += missing.sum(axis=0)
         empty, unknown = {}, {}
-        for name, location_of in self._places().items():
+        for name, place_of in self._places().items():
             words = self._table.words[name]
             counts, is_empty = words.counts(rows), as_array(pc.equal(words.names, ""))
-            empty[name] = counts[is_empty & (location_of != UNKNOWN)].sum()
-            unknown[name] = counts[location_of == UNKNOWN].sum()
+            empty[name] = counts[is_empty & (place_of != UNKNOWN)].sum()
+            unknown[name] = counts[place_of == UNKNOWN].sum()
         return [
             *_note("Filled {} with the training mean", dict(zip(names, gaps, strict=True))),
             *_note("Gave {} the category for missing text", empty),
@@ -136,7 +158,7 @@ def _days(table: Table, name: str, day_first: bool | None) -> tuple[Array, bool 
         return readings[best], best if differing.any() else day_first
     row = words.first_row(flagged)
     cell = words.names[words.at(slice(row, row + 1))[0]].as_py()
-    raise table.dialect.error(row, f"{quoted(cell)} in the column {quoted(name)} {fault}")
+    raise table.header.error(row, f"{quoted(cell)} in the column {quoted(name)} {fault}")
 
 
 def _note(sentence: str, counts: dict[str, int], noun: str = "empty cell") -> list[str]:

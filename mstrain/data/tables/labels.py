@@ -26,7 +26,7 @@ def labelled_rows(table: Table, name: str) -> Array:
     else:
         present = ~np.isnan(table.numbers[:, -1])
     if not present.any():
-        raise UsageError(f"{table.dialect.path}: the label column {quoted(name)} is empty")
+        raise UsageError(f"{table.header.path}: the label column {quoted(name)} is empty")
     return np.flatnonzero(present)
 
 
@@ -44,7 +44,7 @@ def fit_classes(
         if wants_classes is None and not np.array_equal(values, np.arange(max(2, len(values)))):
             return None
         classes, _ = distinct_labels(values)
-    column = f"{table.dialect.path}: the label column {quoted(name)}"
+    column = f"{table.header.path}: the label column {quoted(name)}"
     if len(classes) < 2:
         raise UsageError(f"{column} has only the class {quoted(classes[0])}; it takes two")
     if wants_classes and len(classes) > FEW_CLASSES and (not whole or 2 * len(classes) > len(rows)):
@@ -78,7 +78,7 @@ def encoded_labels(table: Table, rows: Array, fitted: Fitted) -> Array:
         number_of = np.array([numbers.get(each, UNKNOWN) for each in found])
     labels: Array = number_of.astype(int32)[places]
     if labels[first := labels.argmin()] == UNKNOWN:
-        raise table.dialect.error(
+        raise table.header.error(
             int(rows[first]),
             f"the training data has no class {quoted(found[places[first]])}; it has"
             f" {some_of(map(quoted, classes))}",

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array, float32, float64, int32
-from mstrain.data.columns import Spool, chunks
+from mstrain.data.columns import Column, Computed, Spool, chunks, held_if_small
+from mstrain.data.fingerprint import fingerprint
 from mstrain.data.io.files import quoted
 from mstrain.data.prefetch import on_all_cores
 from mstrain.data.tables.blocks import Block, Blocks
-from mstrain.data.tables.dialect import PADDING, Dialect
+from mstrain.data.tables.dialect import PADDING, Dialect, Header
 from mstrain.data.tables.numbers import (
     Cells,
     Notation,
@@ -58,7 +59,7 @@ class Words(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    dialect: Dialect
+    header: Header
     notation: Notation
     number_names: Sequence[str]
     numbers: Array
@@ -69,8 +70,48 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def fingerprint(self) -> str:
+        """Of the cells as they were read, which are the same on every machine."""
+        columns: list[Array | Column | bytes] = [self.numbers]
+        for words in self.words.values():
+            columns += [
+                held_if_small(Computed(len(self), words.at)),
+                words.names.buffers()[-1].to_pybytes(),
+            ]
+        return fingerprint(columns)
 
-def number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
+
+class Rows(Protocol):
+    """A table that has not been converted yet."""
+
+    @property
+    def header(self) -> Header: ...
+
+    @property
+    def delimiter(self) -> str: ...
+
+    def number_columns(self, names: Sequence[str]) -> list[str]:
+        """Return those of the columns that seem to hold numbers."""
+
+    def scan(self, numbers: Sequence[str], words: Sequence[str], decimal: str | None) -> Table:
+        """Return the named columns of all rows that are not blank."""
+
+
+class CsvRows:
+    def __init__(self, dialect: Dialect) -> None:
+        self.header, self.delimiter = dialect, dialect.delimiter
+        self._begun: Blocks | None = None
+
+    def number_columns(self, names: Sequence[str]) -> list[str]:
+        self._begun = Blocks(self.header)
+        return _number_columns(self._begun, names)
+
+    def scan(self, numbers: Sequence[str], words: Sequence[str], decimal: str | None) -> Table:
+        blocks, self._begun = self._begun or Blocks(self.header), None
+        return _scan(blocks, numbers, words, decimal)
+
+
+def _number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
     """Those of the columns whose first rows are numbers."""
     found = []
     for name in names:
@@ -85,10 +126,9 @@ def number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
     return found
 
 
-def scan(
+def _scan(
     blocks: Blocks, number_names: Sequence[str], word_names: Sequence[str], decimal: str | None
 ) -> Table:
-    """The named columns of all rows that are not blank."""
     dialect, expected = blocks.dialect, blocks.estimated_rows()
     at_numbers, at_words = ([*map(dialect.position, names)] for names in (number_names, word_names))
     sampled = pa.chunked_array(blocks.sample.select(at_numbers).columns, pa.string())
@@ -103,7 +143,7 @@ def scan(
         for block in on_all_cores(convert, blocks):
             if block.stray is not None:
                 row, column, cell = block.stray
-                raise dialect.error(rows + row, _not_a_number(cell, number_names[column], notation))
+                raise dialect.error(rows + row, not_a_number(cell, number_names[column], notation))
             numbers.append(block.numbers)
             codes.append(block.codes + offsets)
             dictionaries.append(block.dictionaries)
@@ -151,7 +191,7 @@ def _merged(codes: Array, dictionaries: list[Cells]) -> Words:
     return Words(codes, as_array(encoded.indices), encoded.dictionary)
 
 
-def _not_a_number(cell: str, name: str, notation: Notation) -> str:
+def not_a_number(cell: str, name: str, notation: Notation) -> str:
     found = f"{quoted(cell)} in the column {quoted(name)}"
     if not is_number(pa.array([cell]))[0]:
         return (

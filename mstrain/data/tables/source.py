@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from mstrain.core import register
 from mstrain.data.dataset import Dataset, Fitted, Split
-from mstrain.data.source import EvalFraction, FileSource
+from mstrain.data.preprocessing import Preprocessing
+from mstrain.data.source import EvalFraction, FileSource, RawInputs, Request
+from mstrain.data.tables.raw_inputs import raw_inputs
 
 Names: TypeAlias = list[str | int] | str
 
@@ -40,14 +42,13 @@ class Csv(FileSource):
         self.encoding, self.day_first, self.match_case = encoding, day_first, match_case
         self.decimal = decimal and {"point": ".", "comma": ","}[decimal]
 
-    def load_for(self, seed: int, wants_classes: bool | None) -> Dataset:
+    def provide(self, request: Request) -> Dataset:
         from mstrain.data.tables.loading import load_table
 
-        dataset = load_table(self.path, self, self.eval_fraction, wants_classes)
-        if self.eval_path is None:
+        dataset = load_table(self.path, self, self.fraction_to_hold_out(request), request)
+        if (held := self.separate_eval(request, dataset.fitted)) is None:
             return dataset
-        held = self.read_labelled(self.eval_path, dataset.fitted)
-        notes = (f"{self.eval_path.name}: {note}" for note in held.notes)
+        notes = (f"{(self.eval_path or self.path).name}: {note}" for note in held.notes)
         return replace(dataset, eval=held, notes=(*dataset.notes, *notes))
 
     def read(self, path: Path, fitted: Fitted) -> Split:
@@ -59,6 +60,15 @@ class Csv(FileSource):
         from mstrain.data.tables.loading import read_table
 
         return read_table(path, self, fitted, labelled=True)
+
+    def convert(self, inputs: Any, labels: Any, fitted: Fitted, labelled: bool) -> Split:
+        from mstrain.data.tables.frames import Frame
+        from mstrain.data.tables.loading import read_rows
+
+        return read_rows(Frame.of(inputs, labels, fitted["label_column"]), self, fitted, labelled)
+
+    def raw_inputs(self, data: Preprocessing) -> RawInputs:
+        return raw_inputs(data)
 
 
 def _listed(names: Names | None) -> list[str]:

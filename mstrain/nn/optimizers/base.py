@@ -111,7 +111,10 @@ class Optimizer(Cell):
         """One new variable for each parameter, of its shape, named `prefix.name`."""
         return ParameterTuple(
             Parameter(
-                np.full(parameter.shape, initial, widened(parameter.dtype)),
+                # It takes no memory until it is first updated.
+                Tensor.wrap(
+                    np.broadcast_to(widened(parameter.dtype).type(initial), parameter.shape)
+                ),
                 f"{prefix}.{parameter.name or position}",
                 requires_grad=False,
             )

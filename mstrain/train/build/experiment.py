@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,12 +22,19 @@ from mstrain.core.dtypes import FLOATS, Array
 from mstrain.core.shapes import Spec
 from mstrain.data import Augmentation, Dataset, fit_augmentations
 from mstrain.data.batches import Batch, Part, batch_specs, training_batches
+from mstrain.data.fields import IGNORED
+from mstrain.data.preprocessing import Preprocessing
+from mstrain.data.source import IN_MEMORY, FileSource, Given, Request, Source
 from mstrain.errors import UsageError
 from mstrain.interchange import load_weights
-from mstrain.runs.data_info import DataInfo
+from mstrain.nn.members import detach_plain_containers
+from mstrain.runs.array_file import is_finite
 from mstrain.runtime import context, parallel
+from mstrain.tasks import Task
+from mstrain.tasks.choice import implied_task, labels_for
 from mstrain.train.build.freeze import freeze
-from mstrain.train.build.objective import Objective, build_objective, wants_classes
+from mstrain.train.build.model import Decisions, Model, build_model
+from mstrain.train.build.objective import Objective
 from mstrain.train.build.optimizer import (
     build_optimizer,
     build_rate,
@@ -37,9 +44,9 @@ from mstrain.train.build.optimizer import (
 )
 from mstrain.train.build.shape_inference import probe
 from mstrain.train.ema import MovingAverage
-from mstrain.train.evaluation import metric_names
 from mstrain.train.local_batches import as_parts
 from mstrain.train.parallel import alone
+from mstrain.train.progress import Goal
 
 MODES = {"graph": context.GRAPH_MODE, "pynative": context.PYNATIVE_MODE}
 MOST_LOGGED_STEPS = 10_000
@@ -54,11 +61,10 @@ class Experiment:
     augmentations: tuple[Augmentation, ...]
     batch: tuple[Spec, ...]
     """A full training batch, after augmentation."""
-    outputs: tuple[Spec, ...]
-    """What the network gives for such a batch."""
     activation_bytes: int
     """What the forward pass computes for it, before any fusion."""
-    objective: Objective
+    model: Model
+    goal: Goal
     step: nn.TrainOneStepCell
     """Takes a batch. Returns its loss or, with a loss scale, (loss, overflow, the next scale)."""
     average: MovingAverage | None
@@ -69,6 +75,10 @@ class Experiment:
     rates_after: Callable[[Array], Array]
     notes: tuple[str, ...]
     """Sentences for the user, on what was filled in, left out or reset."""
+
+    @property
+    def objective(self) -> Objective:
+        return self.model.objective
 
     @property
     def network(self) -> nn.Cell:
@@ -95,17 +105,39 @@ def assembled(config: Config) -> Iterator[Experiment]:
 @contextmanager
 def configured(config: Config) -> Iterator[None]:
     """The config's mode, device and seed for as long as the block lasts. Graphs stay whole."""
-    with alone(), _context_of(config), _seeded(config.seed):
+    with placed(config), _seeded(config.seed):
         yield
 
 
-def load_data(config: Config) -> Dataset:
-    """The source's data, with what the augmentations learn from it."""
-    source = config.data.build()
+def build_source(config: Config) -> Source:
+    """A source of files has no `path` if its data was in memory."""
+    spec = config.data
+    reads_files = isinstance(spec.factory, type) and issubclass(spec.factory, FileSource)
+    source: Source = (spec.with_defaults(path=IN_MEMORY) if reads_files else spec).build()
+    return source
+
+
+def read_data(config: Config, given: Given | None = None) -> Dataset:
+    """Return the source's data, in the form that the task and the network ask for."""
+    task = config.task.task_class if config.task else Task
+    labels = task.labels or labels_for(_loss_type(config))
+    fields = frozenset(config.network.named_inputs())
+    source = config.data.build() if given is None else build_source(config)
     with config.data.blamed(key="path"):
-        dataset = source.load_for(config.seed, wants_classes(config.loss))
+        request = Request(config.seed, labels if task.takes_labels else None, fields, given)
+        dataset = source.provide(request)
         if not isinstance(dataset, Dataset):
             raise UsageError(f"load must return a Dataset, not {type(dataset).__name__}")
+    return dataset if task.takes_labels else dataset.without_labels()
+
+
+def _loss_type(config: Config) -> Callable[..., Any] | None:
+    return None if config.loss is None else config.loss.factory
+
+
+def load_data(config: Config, given: Given | None = None) -> Dataset:
+    """As `read_data`, with what the augmentations learn from the data."""
+    dataset = read_data(config, given)
     for spec in config.data.augment or ():
         augmentation = spec.build()
         with spec.blamed():
@@ -114,40 +146,56 @@ def load_data(config: Config) -> Dataset:
 
 
 def assemble(
-    config: Config, dataset: Dataset, first_length: int | None = None, initialize: bool = True
+    config: Config,
+    dataset: Dataset,
+    resumed: Mapping[str, Any] | None = None,
+    initialize: bool = True,
 ) -> Experiment:
     """Build the experiment in the present context, drawing weights from the present seed.
 
-    A run that is resumed takes its defaults from the steps that it had at first, `first_length`,
-    and does not `initialize` from `train.init_from` if a checkpoint has its weights.
+    A run that is `resumed` keeps the decisions in that manifest, and takes its defaults from the
+    steps that it had at first. It does not `initialize` from `train.init_from` if a checkpoint has
+    its weights.
     """
     augmentations = tuple(spec.build() for spec in config.data.augment or ())
     batch = batch_specs(dataset, augmentations, config.data.batch_size)
     steps_per_epoch = ceil(len(dataset.train) / config.data.batch_size)
     steps = run_length(config.train, steps_per_epoch)
-    log_every = config.train.log_every or ceil((first_length or steps) / MOST_LOGGED_STEPS)
+    first_length = resumed["steps"] if resumed else steps
+    log_every = config.train.log_every or ceil(first_length / MOST_LOGGED_STEPS)
 
-    objective, outputs, network = build_objective(config, DataInfo.read(dataset.fitted), batch)
-    _check_train(config, dataset, objective, outputs[0])
+    if resumed:
+        decisions = Decisions.read(resumed)
+    else:
+        decisions = Decisions({"type": implied_task(dataset, _loss_type(config))})
+    data = Preprocessing(build_source(config), dataset.fitted)
+    model = build_model(config, data, decisions, batch)
+    objective, goal = model.objective, _goal(config.train, dataset, model)
+    _check_batches(config, dataset, model)
     notes = _initialize(objective, config.train) if initialize else []
+    if config.mode == "graph" and config.device == "cpu":
+        for parameter in objective.trainable_params():
+            parameter.storage()  # this copies it, so do it before the optimizer's state takes room
     average = _freeze_and_average(objective, config)
     with config.network.blamed("the network"):
         forward = probe(objective, batch)
     in_float16 = float16 in forward.dtypes or amp.uses_float16(objective)
 
-    spec = resolve_optimizer(config.optimizer, steps, first_length or steps, in_float16)
+    spec = resolve_optimizer(config.optimizer, steps, first_length, in_float16)
     rate, scale = build_rate(spec.learning_rate, steps_per_epoch), spec.loss_scale or 1.0
     optimizer = build_optimizer(spec, objective.trainable_params(), rate, steps_per_epoch)
+    if not decisions.tracks_containers:
+        detach_plain_containers(optimizer)
     step = build_step(objective, optimizer, scale, in_float16, config.train, average)
     train = replace(config.train, log_every=log_every)
     return Experiment(
-        config=replace(config, network=network, optimizer=spec, train=train),
+        config=replace(config, network=model.network, optimizer=spec, train=train),
         dataset=dataset,
         augmentations=augmentations,
         batch=batch,
-        outputs=outputs,
         activation_bytes=forward.bytes,
-        objective=objective,
+        model=model,
+        goal=goal,
         step=step.set_train(),
         average=average,
         skips_overflows=in_float16 or isinstance(scale, DynamicScale),
@@ -168,25 +216,37 @@ def evaluation_batch_size(config: Config) -> int:
     return ceil(config.data.batch_size / config.train.micro_batches)
 
 
-def _check_train(config: Config, dataset: Dataset, objective: Objective, output: Spec) -> None:
-    train = config.train
+def _check_batches(config: Config, dataset: Dataset, model: Model) -> None:
+    train, loss, labels = config.train, model.task.loss, dataset.train.labels
     if train.micro_batches > config.data.batch_size:
         raise train.entry.location_of("micro_batches").error(
             f"a batch of {config.data.batch_size} cannot be cut into {train.micro_batches}"
             " micro-batches; `data.batch_size` counts all of them together"
         )
-    if train.early_stop is None:
+    if config.loss is None or dataset.classes is None or labels is None or labels.min() >= 0:
         return
+    is_built_in = type(loss).__module__.startswith("mstrain.")
+    if is_built_in and getattr(loss, "ignore_index", None) != IGNORED:
+        raise config.loss.entry.location.error(
+            f"some of the data's labels are to be ignored, which {config.loss.type} would not do;"
+            f" use CrossEntropyLoss with its default `ignore_index` of {IGNORED}"
+        )
+
+
+def _goal(train: Train, dataset: Dataset, model: Model) -> Goal:
+    if (rule := train.early_stop) is None:
+        return Goal("loss", higher_is_better=False)
     location = train.entry.location_of("early_stop")
     if dataset.eval is None:
         raise location.error("`early_stop` needs evaluation data, and this source has none")
-    rows = min(config.data.batch_size, len(dataset.train))
-    names = metric_names(objective.criterion, output, dataset.eval.specs(rows)[-1])
-    if train.early_stop.metric not in names:
+    names = {name.casefold(): name for name in ("loss", *model.metrics)}
+    if (name := names.get(rule.metric.casefold())) is None:
         raise location.error(
-            f"this run measures no `{train.early_stop.metric}`; set `metric` to"
-            f" {' or '.join(names)}"
+            f"this run measures no `{rule.metric}`; set `metric` to {' or '.join(names.values())},"
+            " or add it to `metrics`"
         )
+    rises = name != "loss" and model.metrics[name]().higher_is_better
+    return Goal(name, rises, rule.min_delta, rule.patience)
 
 
 def _unused_strategies(config: Config) -> list[str]:
@@ -218,12 +278,13 @@ def _freeze_and_average(objective: Objective, config: Config) -> MovingAverage |
         return None
     floats = [each for each in objective.get_parameters() if each.dtype in FLOATS]
     # The average of a mask that holds infinities would be NaN.
-    moving = [each for each in floats if each not in frozen and np.isfinite(each.asnumpy()).all()]
+    moving = [each for each in floats if each not in frozen and is_finite(each.peek())]
     return MovingAverage(moving, config.train.ema)
 
 
 @contextmanager
-def _context_of(config: Config) -> Iterator[None]:
+def placed(config: Config) -> Iterator[None]:
+    """The config's mode and device for as long as the block lasts. Graphs stay whole."""
     settings: dict[str, Any] = {
         "mode": MODES[config.mode],
         "device_target": config.device,
@@ -236,7 +297,8 @@ def _context_of(config: Config) -> Iterator[None]:
     except UsageError as error:
         raise config.entry.location_of("device").error(str(error)) from None
     try:
-        yield
+        with alone():
+            yield
     finally:
         context.set_context(**before)
 

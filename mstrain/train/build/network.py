@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ from mstrain import nn
 from mstrain.compiler.sharding.strategy import as_strategy
 from mstrain.config import network
 from mstrain.config.network import INPUT, CellSpec, LossSpec, Reference
+from mstrain.config.suggestions import advice
 from mstrain.core.shapes import Spec
 from mstrain.errors import ShapeError, UsageError
+from mstrain.nn.members import detach_plain_containers
 from mstrain.nn.weight_budget import COPIES, only_measured, within_memory
-from mstrain.runs.data_info import DataInfo
 from mstrain.system.resources import usable_memory
+from mstrain.tasks import Task
 from mstrain.train.build.sequential import References, Sequential, select
 from mstrain.train.build.shape_inference import probe, shapes_in_words
 
@@ -25,27 +28,51 @@ class Built(NamedTuple):
     """The cell's spec, which now knows the arguments that were inferred."""
 
 
-def build_network(spec: CellSpec, inputs: tuple[Spec, ...], data: DataInfo) -> Built:
-    """The network for these inputs, with `to_float` applied and parameters named by path."""
+def build_network(
+    spec: CellSpec, inputs: Mapping[str, Spec], task: Task, tracks_containers: bool
+) -> tuple[Built, tuple[int | None, ...]]:
+    """Return the network for these inputs, and the position of the input for each of its arguments.
+
+    `to_float` is applied, and parameters are named by their paths.
+    """
     if spec.inputs is not None:
         raise spec.entry.location_of("inputs").error("only a cell in a list takes `inputs`")
-    return within_memory(lambda: _build_marked(spec, inputs, data))
+    arguments, specs = _arguments(spec, list(inputs)), list(inputs.values())
+    taken: Any = tuple(None if each is None else specs[each] for each in arguments)
+
+    def build() -> Built:
+        builder = _Builder(task, inputs, _head_of(spec), tracks_containers)
+        built = builder.build(spec, taken, path="")
+        # A mark overwrites those of all descendants, so parents go first.
+        for cell, dtype in reversed(builder.marks):
+            cell.to_float(dtype)
+        for path, parameter in built.cell.parameters_and_names():
+            parameter.name = path
+        return built
+
+    return within_memory(build), arguments
 
 
-def _build_marked(spec: CellSpec, inputs: tuple[Spec, ...], data: DataInfo) -> Built:
-    builder = _Builder(data, inputs[0], head=head_of(spec))
-    built = builder.build(spec, inputs, path="")
-    # A mark overwrites those of all descendants, so parents go first.
-    for cell, dtype in reversed(builder.marks):
-        cell.to_float(dtype)
-    for path, parameter in built.cell.parameters_and_names():
-        parameter.name = path
-    return built
+def _arguments(spec: CellSpec, names: list[str]) -> tuple[int | None, ...]:
+    """A `construct` whose arguments name inputs gets those. Any other gets all, in order."""
+    named = {} if spec.factory is network.Sequential else spec.named_inputs()
+    is_missing = any(required and name not in names for name, required in named.items())
+    if INPUT in names or is_missing or named.keys().isdisjoint(names):
+        return tuple(range(len(names)))
+    positions = [names.index(name) if name in names else None for name in named]
+    while positions[-1] is None:
+        positions.pop()
+    return tuple(positions)
 
 
-def head_of(spec: CellSpec) -> CellSpec | None:
-    """The last Dense, whose size may follow from the labels."""
-    return next((cell for cell in reversed([*spec.walk()]) if cell.factory is nn.Dense), None)
+def _head_of(spec: CellSpec) -> CellSpec | None:
+    """The cell whose size follows from the task: the last Dense, or else a last convolution."""
+    sized = [cell for cell in spec.walk() if cell.takes("out_channels")]
+    dense = [cell for cell in sized if cell.factory is nn.Dense]
+    if dense and "out_channels" not in dense[-1].arguments:
+        return dense[-1]
+    is_built_in = sized and sized[-1].factory.__module__.startswith("mstrain.nn.")
+    return sized[-1] if is_built_in else None
 
 
 def apply_strategy(cell: nn.Cell, spec: CellSpec | LossSpec, subject: str) -> None:
@@ -58,12 +85,11 @@ def apply_strategy(cell: nn.Cell, spec: CellSpec | LossSpec, subject: str) -> No
 
 
 class _Builder:
-    def __init__(self, data: DataInfo, first_input: Spec, head: CellSpec | None) -> None:
-        self._head = head
-        self._characters = first_input if "vocabulary" in data.fitted else None
-        self._label_width = data.classes
-        if data.classes is None and len(data.sample) > 1:
-            self._label_width = (1, *data.sample[1].shape)[-1]
+    def __init__(
+        self, task: Task, inputs: Mapping[str, Spec], head: CellSpec | None, tracks_containers: bool
+    ) -> None:
+        self._task, self._inputs, self._head = task, inputs, head
+        self._tracks_containers = tracks_containers
         self.marks: list[tuple[nn.Cell, str]] = []
         """Each cell that has `to_float`, after its descendants."""
 
@@ -89,9 +115,11 @@ class _Builder:
         unfit = f"{_subject(spec, path)} cannot take {shapes_in_words(inputs)}"
         with spec.blamed(unfit):
             inferred = self._inferred(spec, inputs)
-        if spec.factory is nn.Embedding and inputs[0] is self._characters:
-            inferred = inferred | {"vocab_size": self._vocabulary_size(spec)}
+        if spec.factory is nn.Embedding and (choices := self._choices(inputs[0])):
+            inferred = inferred | {"vocab_size": _vocabulary_size(spec, choices)}
         cell = spec.with_defaults(**inferred).build(**{k: v.cell for k, v in nested.items()})
+        if not self._tracks_containers:
+            detach_plain_containers(cell)
         arguments = {**spec.arguments, **{key: each.spec for key, each in nested.items()}}
         resolved = replace(spec, arguments=arguments, inferred=frozenset(inferred))
         with spec.blamed(unfit):
@@ -104,30 +132,38 @@ class _Builder:
         assert isinstance(spec.factory, type)
         assert issubclass(spec.factory, nn.Cell)
         inferred = spec.factory.infer_arguments(*inputs)
-        if self._label_width is not None:
+        is_convolution = spec is self._head and spec.factory is not nn.Dense
+        if (width := self._task.head_width(per_pixel=is_convolution)) is not None:
             sizes = ["num_classes", "out_channels"] if spec is self._head else ["num_classes"]
-            inferred = dict.fromkeys(sizes, self._label_width) | inferred
+            inferred = dict.fromkeys(sizes, width) | inferred
         return inferred
 
-    def _vocabulary_size(self, embedding: CellSpec) -> int:
-        size = self._label_width
-        assert size is not None
-        if embedding.arguments.get("vocab_size", size) < size:
-            raise embedding.entry.location_of("vocab_size").error(
-                f"the text has {size} different characters; set `vocab_size` to {size},"
-                " or leave it out"
-            )
-        return size
+    def _choices(self, ids: Spec) -> int | None:
+        """How many ids there are, if they come straight from the data."""
+        fields = self._task.data.inputs
+        return next((fields[x].choices for x in fields if self._inputs[x] is ids), None)
+
+    def _by_position(self, references: References, path: str) -> References:
+        names = list(self._inputs)
+        for _, name in references:
+            if isinstance(name, str) and (path or name not in names):
+                where = "in an inner list" if path else f"of the data{advice(name, names)}"
+                raise UsageError(f"`{name}` names no input {where}")
+        return tuple(
+            Reference(cell, names.index(each) if isinstance(each, str) else each)
+            for cell, each in references
+        )
 
     def _list(
         self, spec: CellSpec, layout: network.Sequential, inputs: tuple[Spec, ...], path: str
     ) -> Built:
         names = layout.names()
-        wiring: dict[str, References] = {
-            name: layer.inputs or (Reference(previous),)
-            for name, layer, previous in zip(names, layout.layers, [INPUT, *names], strict=False)
-        }
-        outputs = layout.outputs or (Reference(names[-1]),)
+        wiring: dict[str, References] = {}
+        for name, layer, previous in zip(names, layout.layers, [INPUT, *names], strict=False):
+            with layer.blamed(key="inputs"):
+                wiring[name] = self._by_position(layer.inputs or (Reference(previous),), path)
+        with spec.blamed(key="outputs"):
+            outputs = self._by_position(layout.outputs or (Reference(names[-1]),), path)
         sequential = Sequential(wiring, outputs)
         values, layers = {INPUT: inputs}, []
         for name, layer in zip(names, layout.layers, strict=True):
@@ -157,6 +193,15 @@ class _Builder:
                     _refuse_early(weight_bytes(cell) * (len(names) - done))
             inputs = outputs
         return Built(sequential, inputs, resolved)
+
+
+def _vocabulary_size(embedding: CellSpec, size: int) -> int:
+    if embedding.arguments.get("vocab_size", size) < size:
+        raise embedding.entry.location_of("vocab_size").error(
+            f"the data has {size} different characters or ids; set `vocab_size` to {size},"
+            " or leave it out"
+        )
+    return size
 
 
 def weight_bytes(cell: nn.Cell) -> int:

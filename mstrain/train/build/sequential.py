@@ -34,7 +34,7 @@ def select(values: Mapping[str, Sequence[Value]], references: References) -> tup
     for name, position in references:
         if position is None:
             selected += values[name]
-        elif position < len(values[name]):
+        elif isinstance(position, int) and position < len(values[name]):
             selected.append(values[name][position])
         else:
             raise UsageError(

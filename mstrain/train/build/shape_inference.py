@@ -1,6 +1,6 @@
 """Learning the shapes and dtypes that a cell gives, without changing anything."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,29 +25,35 @@ class Probe(NamedTuple):
     """Of all the values that it is known to compute, as if each were stored."""
 
 
-def probe(cell: Cell, inputs: Sequence[Spec]) -> Probe:
-    """What the cell does in training. It is left in train mode."""
+def probe(cell: Cell, inputs: Sequence[Spec | None]) -> Probe:
+    """Return what the cell does in training. It is left in train mode."""
     cell.set_train()
+    specs = [each for each in inputs if each is not None]
+
+    def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        return as_tensors(cell(*(None if each is None else next(remaining) for each in inputs)))
+
     try:
-        graph = trace_graph(lambda *tensors: as_tensors(cell(*tensors)), *inputs)
+        graph = trace_graph(call, *specs)
     except TraceError:
         if context.get_context("mode") == context.GRAPH_MODE:
             raise
-        return _probe_on_zeros(cell, inputs)
+        return _probe_on_zeros(call, specs)
     outputs = tuple(Spec(node.shape, node.dtype) for node in graph.outputs)
     computed = [node for node in graph.nodes if node.primitive]
     size = sum(node.size * node.dtype.itemsize for node in computed if node.primitive not in VIEWS)
     return Probe(outputs, frozenset(node.dtype for node in computed), size)
 
 
-def _probe_on_zeros(cell: Cell, inputs: Sequence[Spec]) -> Probe:
+def _probe_on_zeros(call: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Spec]) -> Probe:
     """In pynative mode a cell may look at its values, and then it has to be run."""
     with journaled() as before:
-        outputs = as_tensors(cell(*(Tensor.wrap(np.zeros(*spec)) for spec in inputs)))
+        outputs = call(*(Tensor.wrap(np.zeros(*spec)) for spec in inputs))
     for variable, value in before.items():
         variable.set_data(value)
     return Probe(tuple(each.spec for each in outputs), frozenset(each.dtype for each in outputs))
 
 
 def shapes_in_words(specs: Sequence[Spec]) -> str:
-    return " and ".join(str(spec.shape) for spec in specs)
+    return " and ".join(str(spec.shape) for spec in specs if spec is not None)

@@ -28,8 +28,8 @@ def test_each_folder_is_a_class(tmp_path):
     data = ImageFolder(painted(tmp_path, PETS)).load_for(0, True)
     assert (data.class_names, data.full_scale, data.notes) == (("cat", "dog"), 255, ())
     assert (data.train.inputs.shape, data.eval.labels.tolist()) == ((8, 3, 6, 8), [0, 1])
-    assert sorted([*data.train.names, *data.eval.names]) == list(PETS)
-    assert shades(data.train) == [PETS[name] for name in data.train.names]
+    assert sorted([*data.train.identifiers["file"], *data.eval.identifiers["file"]]) == list(PETS)
+    assert shades(data.train) == [PETS[name] for name in data.train.identifiers["file"]]
     assert data.train.labels.tolist() == [shade // 100 for shade in shades(data.train)]
 
 
@@ -79,7 +79,10 @@ def test_other_images_are_read_from_what_was_fitted(tmp_path):
     folder = painted(tmp_path / "new", {"b.png": 2, "a.png": 1, "dog/c.png": 3}, size=(50, 20))
     source = ImageFolder("gone")
     split = source.read(folder, fitted)
-    assert (split.names, shades(split)) == (["a.png", "b.png", "dog/c.png"], [1, 2, 3])
+    assert (split.identifiers["file"], shades(split)) == (
+        ["a.png", "b.png", "dog/c.png"],
+        [1, 2, 3],
+    )
     assert (split.labels, split.inputs.shape) == (None, (3, 3, 4, 4))
     assert shades(source.read(folder / "b.png", fitted)) == [2]
     with pytest.raises(UsageError, match=r"a\.png is not in the folder of a class"):

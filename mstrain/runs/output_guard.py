@@ -6,7 +6,8 @@ from pathlib import Path
 from mstrain.errors import UsageError
 from mstrain.runs.folder import CONTENTS, RunFolder, data_path
 
-_RESULT_SUFFIXES = (".csv", ".onnx", ".html")
+_RESULT_SUFFIXES = (".csv", ".onnx", ".html", ".parquet")
+_DATA_KEYS = ("path", "eval_path", "masks", "eval_masks")
 
 
 def check_output(out: Path, runs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
@@ -16,11 +17,12 @@ def check_output(out: Path, runs: Sequence[Path], inputs: Sequence[Path] = ()) -
         if target.is_relative_to(path.resolve()):
             raise UsageError(f"--out would overwrite {path}; choose another file")
     configs = [RunFolder(run).config() for run in runs]
-    data = (data_path(config, key) for config in configs for key in ("path", "eval_path"))
+    data = (data_path(config, key) for config in configs for key in _DATA_KEYS)
     for path in filter(None, [*data, *inputs]):
-        if not (out.exists() and path.exists()):
+        is_folder = not out.suffix  # of masks, which a later run would take for images
+        if not ((out.exists() or is_folder) and path.exists()):
             continue
         # No source takes such a file from a folder, so there it is an earlier result.
         is_part = target.is_relative_to(path.resolve()) and out.suffix not in _RESULT_SUFFIXES
-        if is_part or out.samefile(path):
+        if is_part or (out.exists() and out.samefile(path)):
             raise UsageError(f"--out would overwrite data in {path}; choose another file")

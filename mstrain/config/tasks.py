@@ -1,0 +1,24 @@
+"""The task and the metrics, as a config describes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+from mstrain.config.components import Component
+from mstrain.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec(Component):
+    kind: ClassVar[str] = "task"
+    supplied: ClassVar[frozenset[str]] = frozenset({"data"})
+
+    @property
+    def task_class(self) -> type[Task]:
+        return cast("type[Task]", self.factory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricSpec(Component):
+    kind: ClassVar[str] = "metric"

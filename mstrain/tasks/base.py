@@ -1,0 +1,208 @@
+"""The base class of tasks, and outputs held against their labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mstrain import nn
+from mstrain.core import Tensor, register
+from mstrain.core.dtypes import Array, float64
+from mstrain.core.shapes import Spec
+from mstrain.data import Split
+from mstrain.data.fields import IGNORED, LABEL, Field, squeezed
+from mstrain.data.preprocessing import Preprocessing
+from mstrain.data.source import LabelKind
+from mstrain.errors import ShapeError, UsageError
+from mstrain.tasks.links import IDENTITY, Link, link_of
+
+
+@register("custom")
+class Task:
+    """Outputs that only the loss understands. They are predicted as they are.
+
+    Every other task derives from this one. The constructor's further arguments are config keys.
+    """
+
+    registry_kind: ClassVar[str] = "task"
+    labels: ClassVar[LabelKind | None] = None
+    """How sources are to read the labels. It also says which metrics apply."""
+    takes_labels: ClassVar[bool] = True
+    default_loss: ClassVar[str | None] = None
+    loss_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Arguments for a loss that takes them, unless the config sets them."""
+    metrics: tuple[str, ...] = ()
+    """The names of those that every evaluation has."""
+    predicts_masks: ClassVar[bool] = False
+    pooled = False
+    """Whether `r2` weighs several outputs by their variance, and not alike."""
+
+    def __init__(self, data: Preprocessing) -> None:
+        self.data = data
+        self.target_name = LABEL if self.takes_labels else next(iter(data.inputs))
+        """The field that the outputs are held against."""
+        self.loss: nn.Cell | None = None
+        self.link: Link = IDENTITY
+
+    # Building
+
+    @property
+    def target(self) -> Field:
+        field = self.data.label if self.takes_labels else self.data.inputs[self.target_name]
+        if field is None:
+            raise UsageError("the data has no labels")
+        return field
+
+    def head_width(self, per_pixel: bool) -> int | None:
+        """Return how many outputs a Dense head has, or how many channels a convolutional one."""
+        if self.data.classes is not None or self.data.label is None:
+            return self.data.classes
+        shape = self.data.label.shape
+        return shape[0] if per_pixel and len(shape) > 2 else (1, *shape)[-1]
+
+    def attach(self, network: nn.Cell, loss: nn.Cell | None, output: Spec) -> None:
+        """Learn how to read the first output. Raise ShapeError if it does not suit the task."""
+        self.loss, self.output = loss, Field(output.shape[1:], output.dtype)
+        self.link = link_of(loss)
+
+    @staticmethod
+    def loss_targets(targets: Tensor, output: Tensor, classes: int | None) -> Tensor:
+        """Return the targets in the form of the output, for a built-in loss that takes values.
+
+        This is traced into the training step. It is static so that the step need not guard
+        against changes in the task.
+        """
+        if squeezed(output.shape[1:]) == squeezed(targets.shape[1:]):
+            return targets.reshape(len(targets), *output.shape[1:])
+        return targets
+
+    # Predicting
+
+    def predict(self, output: Array) -> Array:
+        """Return the predictions for some samples' first output: class numbers, flags or values."""
+        mean, std = self.data.label_scale or (0, 1)
+        values: Array = self.link.apply(output.astype(float64)) * std + mean
+        return values
+
+    def class_names(self) -> list[str]:
+        """Return a name for each class that can be predicted."""
+        return self.data.names_of_classes(self.data.classes or 0)
+
+    def probabilities(self, output: Array) -> Array:
+        raise UsageError("this run predicts values, which have no probabilities")
+
+    def decoded(self, predicted: Array) -> Array:
+        """Return predictions in the terms of the user's data, such as names for class numbers."""
+        return predicted
+
+    def answers(self, output: Array) -> Array:
+        """Return what users get as each sample's prediction."""
+        return self.decoded(self.predict(output))
+
+    def answer_probabilities(self, output: Array) -> Array:
+        return self.probabilities(output)
+
+    def columns(self, output: Array) -> dict[str, Array]:
+        """Return a table of predictions, with a row for each sample."""
+        return numbered_columns(self.answers(output))
+
+    def export_head(self, output: Tensor) -> Tensor:
+        """Return what an exported model gives for the first output."""
+        if self.loss is None:
+            return output
+        values = self.link.traced(output)
+        if self.data.label_scale is None:
+            return values
+        return values * self.data.label_scale[1] + self.data.label_scale[0]
+
+    def export_port(self) -> tuple[str, str]:
+        """Return the name and the meaning of an exported model's first output."""
+        if self.loss is None:
+            return "output", "what the network returns"
+        return "prediction" if self.data.classes is None else "logits", "in the labels' own units"
+
+    # Scoring
+
+    def actual(self, targets: Array) -> Array:
+        """Return the targets in the form that `predict` gives."""
+        if self.labels == "classes":
+            return targets
+        mean, std = self.data.label_scale or (0, 1)
+        values: Array = targets.astype(float64) * std + mean
+        return values
+
+    def counted(self, targets: Array) -> Array | None:
+        """If metrics count positions and not samples, return a mask of those that count."""
+        if self.labels != "classes":
+            return None
+        counts: Array = targets != IGNORED
+        # What the loss ignores is not scored either: padding is easy to predict.
+        if (ignored := getattr(self.loss, "ignore_index", IGNORED)) != IGNORED:
+            counts &= targets != ignored
+        return counts
+
+    def log_likelihoods(self, output: Array, targets: Array) -> Array:
+        """Return the logarithm of the probability of each position's class."""
+        chosen = np.take_along_axis(self.probabilities(output), targets.clip(0)[..., None], -1)
+        logarithms: Array = np.log(chosen[..., 0])
+        return logarithms
+
+    def baseline(self, train: Split) -> Array | None:
+        """Return one sample's output from a network that has learnt nothing from the inputs."""
+        return None
+
+    def mismatch(self, wanted: str) -> ShapeError:
+        return ShapeError(
+            f"it needs {wanted} for labels of shape {self.target.shape}, but the network gives"
+            f" shape {self.output.shape} a sample; change the network, or the task"
+        )
+
+
+def numbered_columns(predictions: Array) -> dict[str, Array]:
+    columns = predictions.reshape(len(predictions), -1).T
+    if len(columns) == 1:
+        return {"prediction": columns[0]}
+    return {f"prediction_{number}": each for number, each in enumerate(columns)}
+
+
+class Scored:
+    """Some samples' outputs beside their labels, as metrics see them.
+
+    For classes, `actual` and `predicted` have one class number for each scored sample, pixel or
+    token, and `probabilities` one row. For values and flags they have a row for each sample.
+    """
+
+    def __init__(self, task: Task, output: Array, targets: Array) -> None:
+        self.task, self._output, self._targets = task, output, targets
+        self._counted = task.counted(targets)
+        self.actual = self._flat(task.actual(targets))
+
+    @cached_property
+    def predicted(self) -> Array:
+        return self._flat(self.task.predict(self._output))
+
+    @cached_property
+    def probabilities(self) -> Array:
+        return self._flat(self.task.probabilities(self._output))
+
+    @cached_property
+    def log_likelihoods(self) -> Array:
+        return self._flat(self.task.log_likelihoods(self._output, self._targets))
+
+    @cached_property
+    def class_counts(self) -> Array:
+        """Three rows: for each class or flag, how often it is hit, is true, and is predicted."""
+        actual, predicted = self.actual, self.predicted
+        if actual.ndim > 1:
+            return np.array([each.sum(0) for each in (actual & predicted, actual, predicted)])
+        parts, classes = (actual[actual == predicted], actual, predicted), self.task.class_names()
+        return np.array([np.bincount(each, minlength=len(classes)) for each in parts])
+
+    def _flat(self, values: Array) -> Array:
+        if self._counted is None:
+            return values.reshape(len(values), -1)
+        rows = values.reshape(self._counted.size, *values.shape[self._counted.ndim :])
+        return rows if self._counted.all() else rows[self._counted.reshape(-1)]

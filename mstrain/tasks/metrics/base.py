@@ -1,0 +1,48 @@
+"""The base class of metrics."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from math import nan
+from typing import Any, ClassVar, Self
+
+from mstrain.data.source import LabelKind
+from mstrain.tasks.base import Scored
+
+
+class Metric(ABC):
+    """Adds up `statistics` over all samples, and makes one `value` of their total.
+
+    The constructor's arguments are config keys. Each evaluation makes a new instance.
+    """
+
+    registry_kind: ClassVar[str] = "metric"
+    higher_is_better: ClassVar[bool] = True
+    labels: ClassVar[tuple[LabelKind, ...]] = "classes", "values", "flags"
+    """The kinds of task that it applies to."""
+    is_share: ClassVar[bool] = False
+    """Whether it is shown in percent."""
+
+    total: Any = None
+
+    @abstractmethod
+    def statistics(self, scored: Scored) -> Any:
+        """Return anything that `+` combines with other samples': an array, a Counter or a list."""
+
+    @abstractmethod
+    def value(self, total: Any) -> float:
+        """NaN says that the metric is not defined for these samples."""
+
+    def update(self, scored: Scored) -> None:
+        if len(scored.actual):
+            self._add(self.statistics(scored))
+
+    def merge(self, other: Self) -> None:
+        if other.total is not None:
+            self._add(other.total)
+
+    def result(self) -> float:
+        return nan if self.total is None else float(self.value(self.total))
+
+    def _add(self, statistics: Any) -> None:
+        self.total = statistics if self.total is None else self.total + statistics

@@ -1,0 +1,158 @@
+"""Building a config's network, loss, task and metrics. It needs none of the data itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from mstrain import amp, nn
+from mstrain.config import Config
+from mstrain.config.network import CellSpec, LossSpec
+from mstrain.config.tasks import MetricSpec, TaskSpec
+from mstrain.core.shapes import Shape, Spec
+from mstrain.data.fields import LABEL
+from mstrain.data.preprocessing import Preprocessing
+from mstrain.errors import ShapeError
+from mstrain.nn.members import detach_plain_containers
+from mstrain.tasks import Metric, Task
+from mstrain.tasks.choice import CUSTOM
+from mstrain.tasks.classification import axis_of_classes
+from mstrain.train.build.network import apply_strategy, build_network
+from mstrain.train.build.objective import Criterion, Objective, Predictor, Preparation
+from mstrain.train.build.shape_inference import probe, shapes_in_words
+
+_SIZES = ("out_channels", "num_classes")
+
+
+class Decisions(NamedTuple):
+    """What a run settles when it starts, and keeps under these names in `run.json`."""
+
+    task: Mapping[str, Any]
+    """As a config spells it. A config's own `task` goes first."""
+    tracks_containers: bool = True
+    """Whether cells and weights in plain lists, tuples and dicts belong to their cell."""
+
+    @staticmethod
+    def read(manifest: Mapping[str, Any]) -> Decisions:
+        return Decisions(*(manifest[name] for name in Decisions._fields))
+
+
+@dataclass(frozen=True)
+class Model:
+    objective: Objective
+    task: Task
+    metrics: Mapping[str, Callable[[], Metric]]
+    """What makes each metric's accumulator, by the metric's name."""
+    outputs: tuple[Spec, ...]
+    """What the network gives for a batch."""
+    outputs_per_sample: int | None
+    """None if an output is about the whole batch, as a penalty is."""
+    network: CellSpec
+    """The config's, which now knows the arguments that were inferred."""
+    decisions: Decisions
+
+
+def build_model(
+    config: Config, data: Preprocessing, decisions: Decisions, batch: tuple[Spec, ...] = ()
+) -> Model:
+    """Return the model with new weights, checked on `batch` or else on one of stored samples."""
+    batch = batch or data.specs(config.data.batch_size)
+    spec = config.task or TaskSpec.implied(decisions.task, config.entry)
+    if config.loss is not None and data.label is None and spec.task_class.takes_labels:
+        raise config.loss.entry.location.error(
+            "the data has no labels for a loss; use `task: autoencoder`, or `loss: none`"
+        )
+    task: Task = spec.build(data)
+    preparation = Preparation(data)
+    names = [*data.inputs, *([LABEL] if data.label and config.loss is None else [])]
+    inputs = dict(zip(names, probe(preparation, batch[: len(names)]).outputs, strict=True))
+    built, arguments = build_network(config.network, inputs, task, decisions.tracks_containers)
+    network, outputs = built.cell, built.outputs
+    amp.apply_level(network, config.amp.level, config.amp.dtype)
+    loss = criterion = None
+    if config.loss is not None:
+        targets = batch[-1] if task.takes_labels else inputs[task.target_name]
+        criterion = _build_criterion(config.loss, built.spec, outputs, targets, task)
+        loss = criterion.loss
+        if not decisions.tracks_containers:
+            detach_plain_containers(loss)
+    with spec.blamed(f"the task {spec.type}"):
+        try:
+            task.attach(network, loss, outputs[0])
+        except ShapeError:
+            if config.task is not None:
+                raise
+            # A plugin's loss may take any outputs, such as a mean and a variance.
+            spec = TaskSpec.implied({"type": CUSTOM}, config.entry)
+            task = spec.build(data)
+            task.attach(network, loss, outputs[0])
+    predictor = Predictor(preparation, network, arguments)
+    objective = Objective(predictor, criterion, task.takes_labels)
+    with config.network.blamed("the network"):
+        objective.parameters_dict()  # files hold them by name, so names must differ
+    by_sample = all(output.shape[:1] == batch[0].shape[:1] for output in outputs)
+    return Model(
+        objective=objective,
+        task=task,
+        metrics=_metrics(config.metrics or (), task, spec),
+        outputs=outputs,
+        outputs_per_sample=sum(prod(each.shape[1:]) for each in outputs) if by_sample else None,
+        network=built.spec,
+        decisions=decisions._replace(task=spec.written()),
+    )
+
+
+def _metrics(
+    added: Sequence[MetricSpec], task: Task, spec: TaskSpec
+) -> dict[str, Callable[[], Metric]]:
+    own = [MetricSpec.implied({"type": name}, spec.entry) for name in task.metrics]
+    for each in added:
+        if task.labels not in each.build().labels:
+            raise each.entry.location.error(
+                f"the task {spec.type} has no `{each.type}`; take it out of `metrics`"
+            )
+    return {each.type: each.build for each in (*own, *added)}
+
+
+def _build_criterion(
+    spec: LossSpec, network: CellSpec, outputs: tuple[Spec, ...], targets: Spec, task: Task
+) -> Criterion:
+    """Return the criterion, once it is known to fit the network's outputs and the targets."""
+    classes = task.data.classes
+    stored = task.target.spec(targets.shape[0]) if task.takes_labels else targets
+    spec = spec.with_defaults(**task.loss_defaults)
+    loss = spec.build()
+    if getattr(loss, "takes_classes", False):
+        if classes is None:
+            raise spec.entry.location.error(
+                f"{spec.type} needs class labels, but the data's labels are {stored.dtype} values;"
+                " use a loss such as MSELoss, or data with classes"
+            )
+        _check_width(loss, network, outputs[0].shape, stored.shape, classes)
+        if targets != stored and isinstance(loss, nn.SoftmaxCrossEntropyWithLogits):
+            loss = spec.build(sparse=False)  # mixing has made probabilities of the classes
+    loss.source = str(spec.entry.location)
+    apply_strategy(loss, spec, f"the loss ({spec.type})")
+    if spec.to_float is not None:
+        loss.to_float(spec.to_float)
+    criterion = Criterion(loss, partial(task.loss_targets, classes=classes))
+    with spec.blamed(f"{spec.type} cannot take the network's {shapes_in_words(outputs)}"):
+        for each in dict.fromkeys([targets, stored]):
+            probe(criterion, (*outputs, each))
+    return criterion
+
+
+def _check_width(
+    loss: nn.Cell, network: CellSpec, logits: Shape, labels: Shape, classes: int
+) -> None:
+    axis = axis_of_classes(loss, logits, labels)
+    if axis is not None and logits[axis] < classes:
+        sized = [(cell, key) for cell in network.walk() for key in _SIZES if cell.entry.get(key)]
+        cell, key = sized[-1] if sized else (network, "out_channels")
+        raise cell.entry.location_of(key).error(
+            f"the label {classes - 1} is outside the {logits[axis]} classes that the network"
+            f" tells apart; the data has {classes}, so set `{key}` to {classes}, or leave it out"
+        )

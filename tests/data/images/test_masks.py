@@ -1,0 +1,132 @@
+"""Images with masks: from files to a trained network, and back to files."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mstrain
+from mstrain.core.registry import registered
+from mstrain.data import Dataset, ImageFolder, Split, Transform, fit_augmentations
+from mstrain.data.batches import training_batches
+from mstrain.errors import UsageError
+from mstrain.inference.evaluate import evaluate_run
+from mstrain.inference.load import Opening
+from mstrain.inference.predict import predict
+
+COLOURS = np.uint8([[0, 0, 0], [255, 0, 0], [0, 0, 255]])
+
+
+def with_palette(classes, colours=COLOURS):
+    image = Image.fromarray(classes)
+    image.putpalette(colours.tobytes())
+    return image
+
+
+SPELLINGS = {
+    "grey": lambda classes: Image.fromarray(classes * np.uint8(100)),
+    "deep": lambda classes: Image.fromarray(classes * np.uint16(1000)),
+    "palette": with_palette,
+    "colour": lambda classes: Image.fromarray(COLOURS[classes]),
+}
+
+
+def write_scenes(folder, spelling="grey", count=10, seed=0, suffix=""):
+    """Blocks whose colour is their class, in images that are twice as wide as high."""
+    generator = np.random.default_rng(seed)
+    for name in "images", "masks":
+        (folder / name).mkdir(parents=True)
+    for number in range(count):
+        classes = generator.integers(3, size=(2, 2), dtype=np.uint8).repeat(8, 0).repeat(16, 1)
+        Image.fromarray(COLOURS[classes]).save(folder / f"images/{number}.bmp")
+        SPELLINGS[spelling](classes).save(folder / f"masks/{number}{suffix}.png")
+    return folder / "images", folder / "masks"
+
+
+def trained(folder, spelling="grey"):
+    images, masks = write_scenes(folder / "train", spelling)
+    config = {
+        "mode": "pynative",
+        "task": "segmentation",
+        "data": {"type": "image_folder", "path": images, "masks": masks, "size": 8},
+        "network": {"type": "Conv2d", "kernel_size": 1, "has_bias": True},
+        "optimizer": {"type": "Adam", "learning_rate": 0.5},
+        "train": {"epochs": 15},
+    }
+    assert mstrain.run(config, out=folder / "run")["eval"]["iou"] == 1
+    return Opening(folder / "run")
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_masks_are_written_as_they_were_read_at_each_images_size(spelling, tmp_path):
+    run, (images, masks) = (
+        trained(tmp_path, spelling),
+        write_scenes(tmp_path / "new", spelling, 3, 1),
+    )
+    for _ in range(2):  # its own earlier masks are replaced
+        assert predict(run, images, tmp_path / "out") == 3
+    for mask in masks.iterdir():
+        with Image.open(mask) as true, Image.open(tmp_path / "out" / mask.name) as found:
+            assert (found.mode, found.tobytes()) == (true.mode, true.tobytes())
+            assert found.convert("RGB").tobytes() == true.convert("RGB").tobytes()
+    for precious in masks, images, tmp_path / "train/masks":
+        with pytest.raises(UsageError, match="would overwrite"):
+            predict(run, images, precious)
+
+
+def test_other_images_get_their_own_masks_and_never_the_trainings(tmp_path):
+    run, (images, masks) = trained(tmp_path), write_scenes(tmp_path / "new", seed=1, suffix="_mask")
+    for path in images, images.parent:
+        assert evaluate_run(run, path)["eval"]["iou"] == 1
+    elsewhere = masks.rename(tmp_path / "elsewhere")
+    with pytest.raises(UsageError, match="would share the mask"):
+        evaluate_run(run, images)
+    named = Opening(run.path, [f"data.eval_masks={elsewhere}"])
+    assert evaluate_run(named, images)["eval"]["iou"] == 1
+
+
+def test_ignored_pixels_have_no_class(tmp_path):
+    images, masks = write_scenes(tmp_path)
+    data = ImageFolder(images, masks=masks, mask_ignore=200).load(0)
+    assert (data.class_names, np.unique(data.train.labels).tolist()) == (("0", "100"), [-100, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (None, "has no mask in"),
+        (with_palette(np.ones((16, 16), np.uint8)), "the same proportions"),
+        (with_palette(np.zeros((16, 32), np.uint8), COLOURS[::-1]), "another colour"),
+        (Image.new("RGB", (32, 16), "red"), "save all alike"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_named(replacement, message, tmp_path):
+    images, masks = write_scenes(tmp_path, "palette")
+    (masks / "5.png").unlink()
+    if replacement:
+        replacement.save(masks / "5.png")
+    with pytest.raises(UsageError, match=message):
+        ImageFolder(images, masks=masks).load(0)
+
+
+@pytest.mark.parametrize("name", ["flip", "pad_crop", "random_resized_crop"])
+def test_augmentation_moves_image_and_mask_alike(name):
+    masks = np.random.default_rng(0).integers(2, size=(16, 3, 4)).repeat(4, 1).repeat(4, 2)
+    data = Dataset(Split(np.float32(masks[:, None]), masks), classes=2)
+    transforms = [registered("augmentation")[name]()]
+    ((images, moved),) = training_batches(fit_augmentations(data, transforms), transforms, 16, 0, 1)
+    ((_, still),) = training_batches(data, [], 16, 0, 1)
+    # Blending puts a pixel at a corner between two classes, but never at the wrong one.
+    assert abs(images.asnumpy()[:, 0] - moved.asnumpy()).max() <= 0.75
+    assert (moved.asnumpy() != still.asnumpy()).mean() > 0.1
+
+
+def test_a_transform_that_cannot_move_masks_is_refused():
+    class Roll(Transform):
+        draws = 0
+
+        def apply(self, images, draws):
+            return np.roll(images, 1, 3)
+
+    data = Dataset(Split(np.zeros((2, 1, 4, 4)), np.zeros((2, 4, 4), int)), classes=2)
+    with pytest.raises(UsageError, match="would not move with their pixels"):
+        fit_augmentations(data, [Roll()])

@@ -1,0 +1,1 @@
+from tests.train.conftest import own_registry, train  # noqa: F401
