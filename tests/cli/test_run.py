@@ -37,14 +37,14 @@ def test_json_is_all_of_standard_output_and_progress_is_plain(run, tmp_path):
     assert note == "2 rows are empty"
     assert opening.startswith("Training 4 parameters on 21 samples of line for 6 steps")
     assert first.startswith("epoch 1/2  train loss ")
-    assert re.fullmatch(r"epoch 2/2  train loss \S+  eval loss \S+ rmse \S+ mae \S+ r2 \S+", second)
+    assert re.fullmatch(r"epoch 2/2  train loss \S+  eval loss \S+ rmse \S+", second)
 
 
 def test_a_run_ends_with_its_curve_and_summary(run):
     lines = run(SMALL).stdout.splitlines()
     assert sum("│" in line for line in lines) == 9
-    labels = [line[:8].strip() for line in lines[-5:]]
-    assert labels == ["steps", "train", "eval", "best", "saved in"]
+    labels = [line[:8].strip() for line in lines[-6:]]
+    assert labels == ["steps", "train", "eval", "baseline", "best", "saved in"]
     assert lines[-1].startswith("saved in  runs/experiment-")
 
 

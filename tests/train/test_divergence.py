@@ -34,7 +34,7 @@ def test_weights_that_no_loss_has_shown_to_be_nan_are_never_saved(train, tmp_pat
         train(config, f"train.steps={steps}", "train.checkpoint_every=1", out=tmp_path)
     newest = read_checkpoint(checkpoints(tmp_path)[-1])
     assert newest.progress["step"] == 4
-    assert np.isfinite(newest.state["fc.weight"]).all()
+    assert np.isfinite(load_file(checkpoints(tmp_path)[-1])["fc.weight"]).all()
 
 
 def test_the_best_epoch_outlasts_a_divergence(train, tmp_path):
