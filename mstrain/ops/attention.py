@@ -9,10 +9,48 @@ from mstrain.core import Tensor, bool_
 from mstrain.core.dtypes import FLOATS
 from mstrain.core.primitives import bitwise_or, contract, where
 from mstrain.errors import ShapeError
+from mstrain.ops import sampling
 from mstrain.ops.activations import softmax
+from mstrain.ops.creation import arange
 from mstrain.ops.movement import concat, diagonals
 
+__all__ = ["attention"]
+
 SHORTEST_RUN, MOST_RUNS = 256, 8
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    key_mask: Tensor | None = None,
+    segments: Tensor | None = None,
+    offset: Tensor | int = 0,
+    dropout: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale * query . key) . value, in the shape of `query`."""
+    batch, queries, heads, features = query.shape
+    keys, groups = key.shape[1:3]
+    key, value = (
+        x.reshape(batch, keys, groups, 1, -1)
+        .broadcast_to((batch, keys, groups, heads // groups, x.shape[-1]))
+        .reshape(batch, keys, heads, -1)
+        for x in (key, value)
+    )
+    masks = []
+    if causal:
+        masks.append(arange(keys) > (arange(queries) + offset).reshape(-1, 1))
+    if key_mask is not None:
+        masks.append((key_mask == 0).reshape(batch, 1, 1, keys))
+    if segments is not None:
+        own = segments.reshape(batch, 1, queries, 1)
+        masks.append((own != segments.reshape(batch, 1, 1, keys)) | (own == 0))
+    if scale is not None:
+        query = query * (scale * features**0.5)
+    return attend(sampling.dropout(attention_weights(query, key, masks), dropout), value)
 
 
 def attention_weights(

@@ -5,18 +5,22 @@ from typing import Literal, TypeAlias
 
 from mstrain.core import Tensor
 from mstrain.core.dispatch import as_float
-from mstrain.core.dtypes import FLOATS
+from mstrain.core.dtypes import FLOATS, widened
 from mstrain.core.precision import composite
 from mstrain.core.primitives import where
+from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape, axis_of, with_size
 from mstrain.errors import ShapeError
 from mstrain.ops.activations import log_softmax, softplus
 from mstrain.ops.arguments import choice, fraction, positive
 from mstrain.ops.creation import as_indices, marks
+from mstrain.ops.linear import dense
 
 __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "dense_cross_entropy",
+    "dense_log_likelihood",
     "l1_loss",
     "mse_loss",
     "smooth_l1_loss",
@@ -124,6 +128,38 @@ def cross_entropy(
         return reduced(losses, reduction)
     total = label_weights(labels, weight, ignore_index).sum()
     return losses.sum() / where(total == 0, 1, total)  # the loss is 0 if all labels are ignored
+
+
+def dense_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`cross_entropy` of `dense(input, weight, bias)` along the last axis, in float32."""
+    logits = dense(input, weight, bias)
+    logits = logits.astype(widened(logits.dtype))
+    with scope.changed(precision=None):
+        return cross_entropy(logits, target, None, ignore_index, reduction, axis=-1)
+
+
+def dense_log_likelihood(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int | None = -100,
+) -> tuple[Tensor, Tensor]:
+    """Each label's log-likelihood under `dense(input, weight, bias)`, and the likeliest class.
+
+    Both are 0 where the label is ignored.
+    """
+    best = dense(input, weight, bias).argmax(-1)
+    if ignore_index is not None:
+        best = where(target == ignore_index, 0, best)
+    return -dense_cross_entropy(input, weight, target, bias, ignore_index, "none"), best
 
 
 def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:

@@ -2,12 +2,24 @@
 
 from dataclasses import dataclass
 
-from mstrain.core import Parameter, Tensor
+from mstrain.core import Parameter, Tensor, int32, primitives
 from mstrain.core.scope import scope
+from mstrain.core.shapes import axis_of, with_size
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
 
-__all__ = ["ApplyMomentum"]
+__all__ = ["ApplyMomentum", "write_slice"]
+
+
+def write_slice(variable: Parameter, values: Tensor, start: Tensor | int, axis: int = 0) -> Tensor:
+    """Overwrite the variable from `start` on along `axis`, and return its new value."""
+    axis = axis_of(axis, variable.ndim)
+    rows = primitives.iota(size=variable.shape[axis], dtype=int32) - start
+    inside = (rows >= 0) & (rows < values.shape[axis])
+    inside = inside.reshape(with_size((1,) * variable.ndim, axis, -1))
+    with scope.changed(precision=None):
+        moved = primitives.gather(values.astype(variable.dtype), rows, axis=axis)
+        return variable.set_data(primitives.where(inside, moved, variable)).value()
 
 
 def apply_momentum(
