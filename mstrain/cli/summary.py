@@ -1,6 +1,6 @@
 """What a finished run prints."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +8,17 @@ from rich.console import Console
 from rich.text import Text
 
 from mstrain.cli.curve import draw_curve
-from mstrain.cli.terminal import console, counted, literal, metrics
+from mstrain.cli.terminal import console, counted, literal, metric, metrics, table
 from mstrain.runs.folder import RunFolder
 
 CURVE_WIDTH, CURVE_HEIGHT = 64, 9
+MOST_CLASSES = 12
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
     output, folder = console(), Path(summary["run_dir"])
     _show_curve(output, RunFolder(folder), summary["steps"])
+    _show_classes(output, summary.get("per_class", {}))
     skipped = summary["skipped_steps"]
     rows = {
         "steps": f"{summary['steps']:,} in {summary['seconds']:.2f} s,"
@@ -27,10 +29,16 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     if evaluation := summary.get("eval"):
         rows["eval"] = f"{metrics(evaluation)} on {counted(evaluation['samples'], 'sample')}"
+    if summary.get("eval_chose_epoch"):
+        rows[""] = (
+            "These samples also chose the epoch, which flatters it; `data.test_fraction` would not"
+        )
     if baseline := summary.get("baseline"):
         rows["baseline"] = f"{metrics(baseline)}, knowing nothing of the inputs"
     if best := summary.get("best"):
-        rows["best"] = f"{metrics(best['eval'])} after epoch {best['epoch']:,}"
+        rows["best"] = (
+            f"{metrics(best['eval'])} after epoch {best['epoch']:,}, chosen on these samples"
+        )
     rows["saved in"] = str(
         folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
     )
@@ -41,10 +49,35 @@ def show_summary(summary: Mapping[str, Any]) -> None:
 def _show_curve(output: Console, folder: RunFolder, steps: int) -> None:
     if output.options.ascii_only:
         return
-    points = ((row["step"], row["loss"]) for row in folder.metrics() if row.get("loss") is not None)
+    held_out: list[tuple[int, float]] = []
+
+    def losses() -> Iterator[tuple[int, float]]:
+        for row in folder.metrics():
+            if row.get("loss") is not None:
+                yield row["step"], row["loss"]
+            elif row.get("eval", {}).get("loss") is not None:
+                held_out.append((row["step"], row["eval"]["loss"]))
+
     width = max(20, min(CURVE_WIDTH, output.width - 14))
-    if lines := draw_curve(points, steps, width, CURVE_HEIGHT):
-        output.print()
-        for label, dots in lines:
-            output.print(Text.assemble((label, "dim"), (dots, "cyan")))
-        output.print()
+    if lines := draw_curve(losses(), held_out, steps, width, CURVE_HEIGHT):
+        output.print("", *lines, "", sep="\n")
+
+
+def _show_classes(output: Console, classes: Mapping[str, Mapping[str, Any]]) -> None:
+    if not classes:
+        return
+    by_recall = sorted(
+        classes, key=lambda name: (not classes[name]["count"], classes[name]["recall"] or 0)
+    )
+    worst = set(by_recall[:MOST_CLASSES])
+    shown = table("class", "precision", "recall", "count", numbers=("precision", "recall", "count"))
+    for name, own in classes.items():
+        if name in worst:
+            shares = (metric("accuracy", own[key]) for key in ("precision", "recall"))
+            shown.add_row(literal(name), *shares, f"{own['count']:,}")
+    output.print(shown)
+    if len(classes) > MOST_CLASSES:
+        output.print(
+            f"These have the lowest recall of {len(classes):,}; summary.json has all", style="dim"
+        )
+    output.print()

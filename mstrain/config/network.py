@@ -6,22 +6,25 @@ import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from annotated_types import Gt
+from annotated_types import Ge, Gt
 
 from mstrain.config.components import Component, Factory
 from mstrain.config.initializers import INITIALIZER
-from mstrain.config.keys import FORMS_BY_TYPE, require
+from mstrain.config.keys import FORMS_BY_TYPE, Keys, require
 from mstrain.config.located import Entry
 from mstrain.config.suggestions import advice
-from mstrain.config.value_types import FloatName, Form, Schema
+from mstrain.config.value_types import FloatName, Form, Schema, read_as, schema_of
 from mstrain.core.registry import registered
-from mstrain.nn import Cell
+from mstrain.nn import BCEWithLogitsLoss, Cell, CrossEntropyLoss
 from mstrain.nn.initializers import Init
 
 INPUT = "input"
 MAX_CELLS = 10_000
+BALANCED = "balanced"
+
+_Weight: TypeAlias = Annotated[float, Ge(0)]
 
 
 class Reference(NamedTuple):
@@ -184,6 +187,34 @@ class LossSpec(Component):
         cells = registered("cell").items()
         plugins = {name: cell for name, cell in cells if not cell.__module__.startswith("mstrain.")}
         return {**registered("loss"), **plugins}
+
+    @staticmethod
+    def weighs_classes(factory: Factory) -> bool:
+        losses = CrossEntropyLoss | BCEWithLogitsLoss
+        return isinstance(factory, type) and issubclass(factory, losses)
+
+    @classmethod
+    def own_keys(cls, factory: Factory) -> Keys:
+        keys = dict(super().own_keys(factory))
+        for name in keys.keys() & {"weight", "pos_weight"} if cls.weighs_classes(factory) else ():
+            keys[name] = keys[name]._replace(form=_class_weights(keys[name].form))
+        return keys
+
+
+def _class_weights(numbers: Form) -> Form:
+    """The loss's own numbers, `balanced`, or a mapping from class names."""
+
+    def read(entry: Entry) -> Any:
+        if isinstance(entry.value, dict):
+            return {each.key: read_as(_Weight, each) for each in entry.value.values()}
+        return BALANCED if entry.text.lower() == BALANCED else numbers.read(entry)
+
+    def schema() -> Schema:
+        by_name = {"type": "object", "additionalProperties": schema_of(_Weight)}
+        title = f"{numbers}, {BALANCED}, or a mapping from class names"
+        return {"anyOf": [numbers.schema(), {"const": BALANCED}, by_name], "title": title}
+
+    return Form(read, schema)
 
 
 @dataclass(frozen=True)

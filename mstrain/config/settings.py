@@ -45,6 +45,8 @@ class DataSpec(Component):
     kind: ClassVar[str] = "source"
 
     batch_size: Count = 32
+    drop_remainder: bool | None = None
+    """By default, only a last batch that is too small for BatchNorm is left out."""
     augment: Annotated[tuple[AugmentationSpec, ...] | None, _AUGMENT] = None
 
 

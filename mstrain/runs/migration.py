@@ -24,6 +24,8 @@ def migrated(manifest: dict[str, Any], config: Entry) -> dict[str, Any]:
         "task": _task(data, config.plain()),
         "fingerprint": None,
         "tracks_containers": False,
+        "class_weights": None,
+        "drops_remainder": False,
         "data": data | {"inputs": {"input": first}, "input": first},
     }
 

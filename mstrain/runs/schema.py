@@ -70,6 +70,8 @@ class Manifest(_Record):
     fingerprint: str | None
     task: dict[str, Any]
     tracks_containers: bool
+    class_weights: list[float] | None
+    drops_remainder: bool
     data: _Data
 
 
@@ -88,6 +90,12 @@ class _Evaluation(_Record, extra="allow"):
     samples: NonNegativeInt
 
 
+class _ClassScores(_Record):
+    precision: float | None
+    recall: float | None
+    count: NonNegativeInt
+
+
 class _Best(_Record):
     epoch: int
     eval: _Evaluation
@@ -102,5 +110,7 @@ class Summary(_Record):
     samples_per_second: float
     train: dict[str, float | None]
     eval: _Evaluation = _ABSENT
+    eval_chose_epoch: bool = _ABSENT
+    per_class: dict[str, _ClassScores] = _ABSENT
     baseline: _Evaluation = _ABSENT
     best: _Best = _ABSENT

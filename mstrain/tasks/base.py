@@ -36,6 +36,10 @@ class Task:
     """Arguments for a loss that takes them, unless the config sets them."""
     metrics: tuple[str, ...] = ()
     """The names of those that every evaluation has."""
+    usual_axis: ClassVar[int | None] = None
+    """Where the classes are if neither the loss nor the shapes say."""
+    lists_classes: ClassVar[bool] = True
+    """Whether the summary has each class's own scores."""
     predicts_masks: ClassVar[bool] = False
     pooled = False
     """Whether `r2` weighs several outputs by their variance, and not alike."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
@@ -28,8 +27,6 @@ class Classification(Task):
     labels = "classes"
     default_loss = "CrossEntropyLoss"
     metrics: tuple[str, ...] = "accuracy", "balanced_accuracy", "f1", "auc"
-    usual_axis: ClassVar[int | None] = None
-    """Where the classes are if neither the loss nor the shapes say."""
 
     def __init__(self, data: Preprocessing) -> None:
         super().__init__(data)

@@ -21,6 +21,7 @@ class LanguageModel(Classification):
     # The vocabulary may be as long as the context, so shapes cannot tell the axes apart.
     loss_defaults: ClassVar[Mapping[str, Any]] = {"axis": -1}
     usual_axis = -1
+    lists_classes = False
 
     def __init__(self, data: Preprocessing) -> None:
         super().__init__(data)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from mstrain import nn
@@ -34,6 +36,9 @@ class Multilabel(Regression):
 
     def probabilities(self, output: Array) -> Array:
         return super().predict(output).clip(0, 1)
+
+    def class_names(self) -> list[str]:
+        return self.data.names_of_classes(prod(self.target.shape))
 
     def decoded(self, predicted: Array) -> Array:
         return predicted.astype(np.int64)

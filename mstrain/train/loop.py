@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from itertools import islice
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from mstrain.runs.checkpoints import Checkpoint, write_checkpoint
 from mstrain.runs.folder import BEST, CONFUSION, MODEL, SUMMARY
 from mstrain.runs.metrics_log import MetricsLog
 from mstrain.runs.writer import RunWriter, resume_options
-from mstrain.tasks.metrics.counts import Confusion
+from mstrain.tasks import Metric
+from mstrain.tasks.metrics.counts import Confusion, PerClass
 from mstrain.train import state
 from mstrain.train.build.experiment import Experiment, evaluation_batch_size
 from mstrain.train.callbacks import Callback, Status
@@ -29,10 +30,16 @@ from mstrain.train.steps import next_group_size, take_steps
 
 CHECKPOINT_SECONDS = 180.0
 REPORT_SECONDS = 0.1
+_DETAILS: tuple[type[Metric], ...] = PerClass, Confusion
 
 
 class _Stop(Exception):
     """Leaves the work at a point where the state is whole."""
+
+
+class _Evaluation(NamedTuple):
+    scores: Scores
+    details: list[Metric]
 
 
 class Loop:
@@ -55,7 +62,7 @@ class Loop:
         self._callback, self._interrupts = callback, interrupts
         self._train, self._ranks = experiment.config.train, ranks_of(experiment.config)
         self._progress, self._best, self._best_is_written = progress, best, False
-        self._final: tuple[Scores, Confusion | None] | None = None
+        self._final: _Evaluation | None = None
         """The evaluation of the weights that the model file would have now."""
         self._group_size = 1
         now = perf_counter()
@@ -166,7 +173,7 @@ class Loop:
         may_be_final = stops_early or self._progress.step == experiment.steps
         with self._published():
             evaluation = self._evaluate(self._evaluator(interruptible=True), may_be_final)
-        record["eval"] = evaluation[0]
+        record["eval"] = evaluation.scores
         is_best = self._progress.gain(record, experiment.goal) > 0
         if may_be_final and (is_best or not stops_early):
             self._final = evaluation
@@ -177,11 +184,11 @@ class Loop:
         before_batch = self._stop_if_interrupted if interruptible else lambda: None
         return Evaluator(model, size, self._ranks, before_batch)
 
-    def _evaluate(self, evaluator: Evaluator, in_detail: bool) -> tuple[Scores, Confusion | None]:
-        split = self._experiment.dataset.eval
+    def _evaluate(self, evaluator: Evaluator, in_detail: bool) -> _Evaluation:
+        split, task = self._experiment.dataset.eval, evaluator.model.task
         assert split is not None
-        extra = [Confusion()] if in_detail and evaluator.model.task.labels == "classes" else []
-        return evaluator.evaluate(split, extra), next(iter(extra), None)
+        details = [each() for each in _DETAILS if in_detail and task.labels in each.labels]
+        return _Evaluation(evaluator.evaluate(split, details), details)
 
     def _published(self) -> AbstractContextManager[None]:
         """A block within which the network has the weights that users get."""
@@ -221,11 +228,11 @@ class Loop:
         with self._published():
             if self._train.early_stop:
                 state.assign(experiment.objective.parameters_dict(), self._best.arrays)
-            scores, confusion = self._final_scores()
+            scores, files = self._final_scores()
             self._folder.discard(SUMMARY, CONFUSION)  # an extended run's are about the old model
             self._folder.write_arrays(MODEL, state.model_of(experiment))
-        if confusion is not None:
-            self._folder.write_json(CONFUSION, confusion.written())
+        for name, content in files.items():
+            self._folder.write_json(name, content)
         summary: dict[str, Any] = {
             "run_dir": str(self._folder.path.absolute()),
             "task": experiment.model.decisions.task["type"],
@@ -242,14 +249,23 @@ class Loop:
         self._folder.write_json(SUMMARY, summary)
         return summary
 
-    def _final_scores(self) -> tuple[dict[str, Scores], Confusion | None]:
-        """The network has the final weights. After a resume, they may need evaluating again."""
+    def _final_scores(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """Return the summary's scores, and further files by name, for the present weights."""
         dataset, evaluator = self._experiment.dataset, self._evaluator()
-        if dataset.eval is None:
-            return {}, None
-        scores, confusion = self._final or self._evaluate(evaluator, in_detail=True)
-        baseline = evaluator.baseline(dataset.train, dataset.eval)
-        return {"eval": scores} | ({"baseline": baseline} if baseline else {}), confusion
+        scores: dict[str, Any] = {}
+        files = {}
+        if dataset.eval is not None:
+            # After a resume, the final weights may have been evaluated by an earlier process.
+            scores["eval"], details = self._final or self._evaluate(evaluator, in_detail=True)
+            scores["eval_chose_epoch"] = self._train.early_stop is not None
+            if baseline := evaluator.baseline(dataset.train, dataset.eval):
+                scores["baseline"] = baseline
+            for detail in details:
+                if isinstance(detail, PerClass) and evaluator.model.task.lists_classes:
+                    scores["per_class"] = detail.written(evaluator.model.task.class_names())
+                elif isinstance(detail, Confusion):
+                    files[CONFUSION] = detail.written()
+        return scores, files
 
 
 def _check_evaluation(record: Record) -> None:

@@ -84,9 +84,9 @@ def test_a_gpu_step_is_planned_without_the_extra(monkeypatch):
 
 def test_chained_kernels_share_a_number():
     data = "data={samples: 64, batch_size: 64, input_shape: [32, 32, 32]}"
-    network = "network=[{type: Conv2d, out_channels: 32, kernel_size: 3}, Flatten, Dense]"
+    network = "network=[&c {type: Conv2d, out_channels: 32, kernel_size: 3}, *c, Flatten, Dense]"
     kernels = explained("base.yaml", data, network)["kernels"]
-    first = [number for number, each in enumerate(kernels) if each["chain"] == 1]
+    chain = next(each["chain"] for each in kernels if each["chain"] and each["kind"] == "transform")
+    first = [number for number, each in enumerate(kernels) if each["chain"] == chain]
     assert len(first) > 1
     assert first == list(range(first[0], first[-1] + 1))
-    assert "transform" in {kernels[number]["kind"] for number in first}

@@ -43,6 +43,8 @@ def test_json_is_all_of_standard_output_and_progress_is_plain(run, tmp_path):
 def test_a_run_ends_with_its_curve_and_summary(run):
     lines = run(SMALL).stdout.splitlines()
     assert sum("│" in line for line in lines) == 9
+    assert sum(line.partition("│")[2].count("o") for line in lines) == 2  # one for each evaluation
+    assert ["class", "precision", "recall", "count"] in [line.split() for line in lines]
     labels = [line[:8].strip() for line in lines[-6:]]
     assert labels == ["steps", "train", "eval", "baseline", "best", "saved in"]
     assert lines[-1].startswith("saved in  runs/experiment-")
@@ -90,13 +92,17 @@ def test_a_terminal_shows_live_progress_and_sigterm_saves_and_exits_130(tmp_path
 
 
 def test_the_curve_of_a_falling_loss_runs_from_corner_to_corner():
-    *plot, _, axis = draw_curve(((step, 3 - step / 1000) for step in range(1, 2001)), 2000, 20, 5)
-    marked = [[ord(dots[column]) > BRAILLE_BLANK for _, dots in plot] for column in range(20)]
+    *plot, _, axis = draw_curve(
+        ((step, 3 - step / 1000) for step in range(1, 2001)), [], 2000, 20, 5
+    )
+    marked = [
+        [ord(line.plain[column - 20]) > BRAILLE_BLANK for line in plot] for column in range(20)
+    ]
     tops = [column.index(True) for column in marked]
     assert tops == sorted(tops)
     assert (tops[0], tops[-1]) == (0, 4)
-    assert axis[0].split() == ["step", "1", "2,000"]
-    assert draw_curve([(1, 0.5)], 1, 20, 5) == []
+    assert axis.plain.split() == ["step", "1", "2,000"]
+    assert draw_curve([(1, 0.5)], [], 1, 20, 5) == []
 
 
 def test_a_name_that_the_locale_cannot_show_is_spelt_out(tmp_path):

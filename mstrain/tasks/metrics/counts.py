@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -110,8 +111,28 @@ class IntersectionOverUnion(MacroAverage):
         return hits, actual + predicted - hits
 
 
+class PerClass(Recall):
+    """The counts behind each class's or flag's own scores."""
+
+    def written(self, names: Sequence[str]) -> dict[str, dict[str, float | None]]:
+        """A precision or recall of nothing is None. Classes that never come up are left out."""
+        return {
+            name: {
+                "precision": hits / predicted if predicted else None,
+                "recall": hits / actual if actual else None,
+                "count": actual,
+            }
+            for name, (hits, actual, predicted, is_flag) in zip(
+                names, [] if self.total is None else self.total.T.tolist(), strict=False
+            )
+            if actual or predicted or is_flag
+        }
+
+
 class Confusion(Metric):
     """How often each class is taken for each other one. Pairs that never occur are left out."""
+
+    labels = ("classes",)
 
     def statistics(self, scored: Scored) -> Counter[tuple[int, int]]:
         width = int(scored.predicted.max()) + 1

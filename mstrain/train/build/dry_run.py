@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from mstrain.backends.cpu import CpuExecutor
 from mstrain.compiler import Explanation
 from mstrain.compiler.sharding import CollectiveSummary, RankGraph, TensorSummary
 from mstrain.core import executor
-from mstrain.core.dtypes import FLOATS, Array
+from mstrain.core.dtypes import Array
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
 from mstrain.nn import Cell
 from mstrain.runtime.capture import graph_of, rank_graph_of
 from mstrain.runtime.parallel import OwnRows
-from mstrain.runtime.pytree import tensors_in
 from mstrain.train.build.experiment import Experiment
-from mstrain.train.build.shape_inference import probe
+from mstrain.train.build.shape_inference import outputs_of
 from mstrain.train.parallel import divided
 
 
@@ -35,14 +33,7 @@ def summarize_cells(experiment: Experiment) -> list[CellSummary]:
     """Each cell of the network, parents first. The first is the network itself."""
     check_step(experiment)
     cells = dict(experiment.network.cells_and_names())
-    outputs: dict[str, tuple[Spec, ...]] = {}
-    for path, cell in cells.items():
-        cell.construct = _tapped(cell, path, outputs)
-    try:
-        probe(experiment.objective, experiment.batch)
-    finally:
-        for cell in cells.values():
-            del cell.construct
+    outputs = outputs_of(cells, experiment.objective, experiment.batch)
     return [
         CellSummary(path, type(cell).__name__, outputs.get(path, ()), count_parameters(cell))
         for path, cell in cells.items()
@@ -51,21 +42,6 @@ def summarize_cells(experiment: Experiment) -> list[CellSummary]:
 
 def count_parameters(cell: Cell) -> int:
     return sum(parameter.size for parameter in cell.trainable_params())
-
-
-def _tapped(cell: Cell, path: str, outputs: dict[str, tuple[Spec, ...]]) -> Callable[..., Any]:
-    construct = cell.construct
-    handed_back = None if cell.casting is None else cell.casting.result
-
-    def noting_outputs(*args: Any, **kwargs: Any) -> Any:
-        result = construct(*args, **kwargs)
-        outputs[path] = tuple(
-            Spec(x.shape, handed_back if handed_back is not None and x.dtype in FLOATS else x.dtype)
-            for x in tensors_in(result)
-        )
-        return result
-
-    return noting_outputs
 
 
 def check_step(experiment: Experiment) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from math import ceil
 from typing import Any
 
@@ -23,6 +24,7 @@ from mstrain.core.shapes import Spec
 from mstrain.data import Augmentation, Dataset, fit_augmentations
 from mstrain.data.batches import Batch, Part, batch_specs, training_batches
 from mstrain.data.fields import IGNORED
+from mstrain.data.io.files import quoted, some_of
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import IN_MEMORY, FileSource, Given, Request, Source
 from mstrain.errors import UsageError
@@ -32,6 +34,8 @@ from mstrain.runs.array_file import is_finite
 from mstrain.runtime import context, parallel
 from mstrain.tasks import Task
 from mstrain.tasks.choice import implied_task, labels_for
+from mstrain.train.build.batch_norm import check_batch_statistics, drops_remainder
+from mstrain.train.build.class_weights import fit_class_weights
 from mstrain.train.build.freeze import freeze
 from mstrain.train.build.model import Decisions, Model, build_model
 from mstrain.train.build.objective import Objective
@@ -87,7 +91,8 @@ class Experiment:
     def batches(self, epoch: int, start: int = 0, part: Part = range) -> Iterator[Batch]:
         """The training batches of an epoch, counted from 1, less the first `start`."""
         size, seed = self.config.data.batch_size, self.config.seed
-        return training_batches(self.dataset, self.augmentations, size, seed, epoch, start, part)
+        every = training_batches(self.dataset, self.augmentations, size, seed, epoch, start, part)
+        return islice(every, self.steps_per_epoch - start)
 
     def own_batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """As `batches`, but where graphs are divided, only this rank's rows are loaded."""
@@ -159,15 +164,11 @@ def assemble(
     """
     augmentations = tuple(spec.build() for spec in config.data.augment or ())
     batch = batch_specs(dataset, augmentations, config.data.batch_size)
-    steps_per_epoch = ceil(len(dataset.train) / config.data.batch_size)
-    steps = run_length(config.train, steps_per_epoch)
-    first_length = resumed["steps"] if resumed else steps
-    log_every = config.train.log_every or ceil(first_length / MOST_LOGGED_STEPS)
-
     if resumed:
         decisions = Decisions.read(resumed)
     else:
         decisions = Decisions({"type": implied_task(dataset, _loss_type(config))})
+        decisions = decisions._replace(class_weights=fit_class_weights(config.loss, dataset))
     data = Preprocessing(build_source(config), dataset.fitted)
     model = build_model(config, data, decisions, batch)
     objective, goal = model.objective, _goal(config.train, dataset, model)
@@ -177,6 +178,15 @@ def assemble(
         for parameter in objective.trainable_params():
             parameter.storage()  # this copies it, so do it before the optimizer's state takes room
     average = _freeze_and_average(objective, config)
+    samples, size = len(dataset.train), config.data.batch_size
+    if not resumed:
+        check_batch_statistics(config, objective, batch)
+        drops = drops_remainder(config, objective, samples)
+        model = replace(model, decisions=model.decisions._replace(drops_remainder=drops))
+    steps_per_epoch = samples // size if model.decisions.drops_remainder else ceil(samples / size)
+    steps = run_length(config.train, steps_per_epoch)
+    first_length = resumed["steps"] if resumed else steps
+    log_every = config.train.log_every or ceil(first_length / MOST_LOGGED_STEPS)
     with config.network.blamed("the network"):
         forward = probe(objective, batch)
     in_float16 = float16 in forward.dtypes or amp.uses_float16(objective)
@@ -203,7 +213,12 @@ def assemble(
         steps_per_epoch=steps_per_epoch,
         log_every=log_every,
         rates_after=partial(rates_after, rate),
-        notes=(*dataset.notes, *notes, *_unused_strategies(config)),
+        notes=(
+            *dataset.notes,
+            *notes,
+            *_decided(config, model, samples),
+            *_unused_strategies(config),
+        ),
     )
 
 
@@ -247,6 +262,18 @@ def _goal(train: Train, dataset: Dataset, model: Model) -> Goal:
         )
     rises = name != "loss" and model.metrics[name]().higher_is_better
     return Goal(name, rises, rule.min_delta, rule.patience)
+
+
+def _decided(config: Config, model: Model, samples: int) -> Iterator[str]:
+    if model.decisions.drops_remainder and config.data.drop_remainder is None:
+        yield (
+            f"Each epoch leaves out a last batch of {samples % config.data.batch_size}, which is"
+            " too small for BatchNorm; to train on it, set `data.drop_remainder: false`"
+        )
+    if weights := model.decisions.class_weights:
+        names = model.task.data.names_of_classes(len(weights))
+        pairs = (f"{quoted(name)} {each:.3g}" for name, each in zip(names, weights, strict=False))
+        yield f"The loss weighs the classes: {some_of(pairs)}"
 
 
 def _unused_strategies(config: Config) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from mstrain.config import Config
 from mstrain.config.network import CellSpec, LossSpec
 from mstrain.config.tasks import MetricSpec, TaskSpec
 from mstrain.core.shapes import Shape, Spec
-from mstrain.data.fields import LABEL
+from mstrain.data.fields import LABEL, squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError
 from mstrain.nn.members import detach_plain_containers
 from mstrain.tasks import Metric, Task
 from mstrain.tasks.choice import CUSTOM
 from mstrain.tasks.classification import axis_of_classes
+from mstrain.train.build.class_weights import weighted
 from mstrain.train.build.network import apply_strategy, build_network
 from mstrain.train.build.objective import Criterion, Objective, Predictor, Preparation
 from mstrain.train.build.shape_inference import probe, shapes_in_words
@@ -34,6 +35,8 @@ class Decisions(NamedTuple):
     """As a config spells it. A config's own `task` goes first."""
     tracks_containers: bool = True
     """Whether cells and weights in plain lists, tuples and dicts belong to their cell."""
+    class_weights: list[float] | None = None
+    drops_remainder: bool = False
 
     @staticmethod
     def read(manifest: Mapping[str, Any]) -> Decisions:
@@ -75,7 +78,9 @@ def build_model(
     loss = criterion = None
     if config.loss is not None:
         targets = batch[-1] if task.takes_labels else inputs[task.target_name]
-        criterion = _build_criterion(config.loss, built.spec, outputs, targets, task)
+        criterion = _build_criterion(
+            config.loss, built.spec, outputs, targets, task, decisions.class_weights
+        )
         loss = criterion.loss
         if not decisions.tracks_containers:
             detach_plain_containers(loss)
@@ -118,12 +123,25 @@ def _metrics(
 
 
 def _build_criterion(
-    spec: LossSpec, network: CellSpec, outputs: tuple[Spec, ...], targets: Spec, task: Task
+    spec: LossSpec,
+    network: CellSpec,
+    outputs: tuple[Spec, ...],
+    targets: Spec,
+    task: Task,
+    class_weights: list[float] | None,
 ) -> Criterion:
     """Return the criterion, once it is known to fit the network's outputs and the targets."""
     classes = task.data.classes
     stored = task.target.spec(targets.shape[0]) if task.takes_labels else targets
     spec = spec.with_defaults(**task.loss_defaults)
+    if class_weights is not None:
+        logits = outputs[0].shape
+        axis = axis_of_classes(
+            spec.build(**_unweighted(spec)), logits, stored.shape, task.usual_axis
+        )
+        is_one_logit = squeezed(logits[1:]) == squeezed(stored.shape[1:])
+        weights = weighted(spec, class_weights, classes, logits, None if is_one_logit else axis)
+        spec = replace(spec, arguments={**spec.arguments, **weights})
     loss = spec.build()
     if getattr(loss, "takes_classes", False):
         if classes is None:
@@ -143,6 +161,10 @@ def _build_criterion(
         for each in dict.fromkeys([targets, stored]):
             probe(criterion, (*outputs, each))
     return criterion
+
+
+def _unweighted(spec: LossSpec) -> dict[str, None]:
+    return {key: None for key in ("weight", "pos_weight") if spec.takes(key)}
 
 
 def _check_width(

@@ -1,19 +1,20 @@
 """Learning the shapes and dtypes that a cell gives, without changing anything."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.compiler.graph.materialize import VIEWS
 from mstrain.core import Tensor
-from mstrain.core.dtypes import DType
+from mstrain.core.dtypes import FLOATS, DType
 from mstrain.core.parameter import journaled
 from mstrain.core.shapes import Spec
 from mstrain.core.tracing import trace_graph
 from mstrain.errors import TraceError
 from mstrain.nn import Cell
 from mstrain.runtime import context
+from mstrain.runtime.pytree import tensors_in
 from mstrain.train.build.sequential import as_tensors
 
 
@@ -53,6 +54,36 @@ def _probe_on_zeros(call: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Sp
     for variable, value in before.items():
         variable.set_data(value)
     return Probe(tuple(each.spec for each in outputs), frozenset(each.dtype for each in outputs))
+
+
+def outputs_of(
+    cells: Mapping[str, Cell], whole: Cell, inputs: Sequence[Spec]
+) -> dict[str, tuple[Spec, ...]]:
+    """Return what each of the named cells gives when `whole` is called, if it is called."""
+    outputs: dict[str, tuple[Spec, ...]] = {}
+    for path, cell in cells.items():
+        cell.construct = _recording(cell, path, outputs)
+    try:
+        probe(whole, inputs)
+    finally:
+        for cell in cells.values():
+            del cell.construct
+    return outputs
+
+
+def _recording(cell: Cell, path: str, outputs: dict[str, tuple[Spec, ...]]) -> Callable[..., Any]:
+    construct = cell.construct
+    handed_back = None if cell.casting is None else cell.casting.result
+
+    def noting_outputs(*args: Any, **kwargs: Any) -> Any:
+        result = construct(*args, **kwargs)
+        outputs[path] = tuple(
+            Spec(x.shape, handed_back if handed_back is not None and x.dtype in FLOATS else x.dtype)
+            for x in tensors_in(result)
+        )
+        return result
+
+    return noting_outputs
 
 
 def shapes_in_words(specs: Sequence[Spec]) -> str:
