@@ -42,6 +42,7 @@ class _Data(_Record):
     full_scale: float | None
     normalize: _Moments = _ABSENT
     crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    deep: bool = _ABSENT
     masks: _Masks = _ABSENT
 
 

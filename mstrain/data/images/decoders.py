@@ -12,8 +12,8 @@ from math import ceil
 
 import numpy as np
 
-from mstrain.core.dtypes import Array
-from mstrain.data.images.decoding import Crop, Decoded, Frame, read_images
+from mstrain.core.dtypes import Array, DType, float32, uint8
+from mstrain.data.images.decoding import Crop, Decoded, Frame, Header, read_images
 from mstrain.data.io.files import some_of
 from mstrain.data.prefetch import cores
 from mstrain.errors import RunError, UsageError
@@ -23,24 +23,34 @@ MOST_IMAGES_A_JOB = 32
 
 
 def decode(paths: list[str], frame: Frame, crops: list[Crop] | None = None) -> Array:
-    """Return the images as (images, channels, height, width) bytes."""
-    pixels = np.empty((len(paths), frame.channels, frame.height, frame.width), np.uint8)
+    """Return the images as (images, channels, height, width)."""
+    pixels = np.empty((len(paths), frame.channels, frame.height, frame.width), dtype_of(frame))
     decoders = _decoders(os.getpid())
 
     def fill(share: slice) -> None:
         planes = decoders.read(paths[share], frame, crops and crops[share]).planes
-        pixels[share].reshape(-1)[:] = np.frombuffer(planes, np.uint8)
+        pixels[share].reshape(-1)[:] = np.frombuffer(planes, pixels.dtype)
 
     list(decoders.threads.map(fill, decoders.shares(len(paths))))
+    if frame.deep and not (is_sound := np.isfinite(pixels).all((1, 2, 3))).all():
+        raise UsageError(f"{paths[is_sound.argmin()]} has NaN or infinity; fill those pixels in")
     return pixels
 
 
+def dtype_of(frame: Frame) -> DType:
+    return float32 if frame.deep else uint8
+
+
 def sizes(paths: list[str]) -> list[tuple[int, int]]:
-    """Return each image's (height, width), from its header."""
+    """Return each image's (height, width)."""
+    return [(each.height, each.width) for each in headers(paths)]
+
+
+def headers(paths: list[str]) -> list[Header]:
     decoders = _decoders(os.getpid())
     jobs = [paths[share] for share in decoders.shares(len(paths))]
     answers = decoders.threads.map(decoders.read, jobs)
-    return [(height, width) for answer in answers for width, height in answer.sizes]
+    return [header for answer in answers for header in answer.headers]
 
 
 class _Decoders:

@@ -6,8 +6,11 @@ This module imports neither mstrain nor NumPy, so that those processes start at 
 from __future__ import annotations
 
 import os
+import re
+import sys
+from collections.abc import Sequence
 from math import ceil, sqrt
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,6 +23,8 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 """Pillow knows more, some of which it hands to other programs."""
 
 _MODES = {1: "L", 3: "RGB"}
+_LUMA = 0.299, 0.587, 0.114
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _ORIENTATION_TAG = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -53,6 +58,8 @@ class Frame(NamedTuple):
     width: int
     crop_fraction: float | None = 1.0
     """None stretches the whole image over the frame."""
+    deep: bool = False
+    """Whether pixels keep the file's own values, as float32, and are not made bytes."""
 
     def box(self, width: int, height: int) -> Box:
         """The middle of such an image, in this frame's proportions."""
@@ -64,32 +71,39 @@ class Frame(NamedTuple):
         return left, top, width - left, height - top
 
 
+class Header(NamedTuple):
+    height: int
+    width: int
+    deep: bool
+    """Whether the file has more than 8 bits a value."""
+
+
 class Decoded(NamedTuple):
-    sizes: list[tuple[int, int]]
+    headers: list[Header]
     planes: bytes
 
 
 def read_images(paths: list[str], frame: Frame | None, crops: list[Crop] | None) -> Decoded | str:
-    """Return the images' planes, or only their sizes if there is no frame, or an error message."""
+    """Return the images' planes, or only their headers without a frame, or an error message."""
     import PIL.Image
 
     PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # it also guards the parts within a file
-    sizes, planes = [], []
+    headers, planes = [], []
     for index, path in enumerate(paths):
         try:
             with opened(path) as image:
                 if frame is None:
-                    sizes.append(_upright_size(image))
+                    headers.append(Header(*_upright_size(image)[::-1], _is_deep(image)))
                 else:
-                    pixels = framed(image, frame, crops[index] if crops else None)
-                    planes += [plane.tobytes() for plane in pixels.split()]
+                    channels = framed(image, frame, crops[index] if crops else None)
+                    planes += [plane.tobytes() for plane in channels]
         except PIL.Image.DecompressionBombError:
             return f"{path} has more than {MAX_PIXELS:,} pixels; shrink it"
         except Exception as error:  # decoders raise whatever a broken file leads them to
             unknown = isinstance(error, PIL.UnidentifiedImageError)
             reason = "not an image, or of an unknown format" if unknown else error
             return f"cannot read the image {path} ({reason}); replace or remove it"
-    return Decoded(sizes, b"".join(planes))
+    return Decoded(headers, b"".join(planes))
 
 
 def opened(path: str) -> Image:
@@ -110,7 +124,8 @@ def _upright_size(image: Image) -> tuple[int, int]:
     return (image.height, image.width) if turned else image.size
 
 
-def framed(image: Image, frame: Frame, crop: Crop | None) -> Image:
+def framed(image: Image, frame: Frame, crop: Crop | None) -> Sequence[Image]:
+    """Return the image in the frame, as one plane for each channel."""
     from PIL import ImageOps
     from PIL.Image import Resampling
 
@@ -119,9 +134,60 @@ def framed(image: Image, frame: Frame, crop: Crop | None) -> Image:
     scale = max(frame.width / (right - left), frame.height / (bottom - top))
     if scale <= 0.5:  # a JPEG can be decoded at a half, a quarter or an eighth of its size
         image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
+    if frame.deep:
+        planes = _deep_planes(image, frame.channels)
+        return [each.resize(size, Resampling.BILINEAR, box_in(*each.size)) for each in planes]
     ImageOps.exif_transpose(image, in_place=True)
     image = _plain(image).resize(size, Resampling.BILINEAR, box_in(*image.size))
-    return image if len(image.mode) == frame.channels else image.convert(_MODES[frame.channels])
+    fits = len(image.mode) == frame.channels
+    return (image if fits else image.convert(_MODES[frame.channels])).split()
+
+
+def _is_deep(image: Image) -> bool:
+    return image.mode[0] in "IF" or _has_deep_colours(image)
+
+
+def _has_deep_colours(image: Image) -> bool:
+    """Pillow opens these as 8-bit images, and keeps the high byte of each value."""
+    tiles = getattr(image, "tile", ())
+    return image.mode in ("RGB", "RGBA") and any(";16" in str(each.args) for each in tiles)
+
+
+def _deep_planes(image: Image, channels: int) -> list[Image]:
+    from PIL import ImageMath, ImageOps
+
+    def upright(each: Image) -> Image:
+        return ImageOps.exif_transpose(each) or each
+
+    def weighted(planes: Sequence[Image], weights: Sequence[float]) -> Image:
+        terms = {f"p{number}": each.convert("F") for number, each in enumerate(planes)}
+        total: Image = ImageMath.lambda_eval(
+            lambda named: sum(named[key] * each for key, each in zip(terms, weights, strict=True)),
+            **terms,
+        )
+        return total
+
+    if not _is_deep(image):
+        raise OSError("it has 8 bits a value, and the training's images have more")
+    if not _has_deep_colours(image):
+        return [upright(image).convert("F")] * channels
+    with _low_bytes(image) as low:
+        pairs = zip(upright(image).split()[:3], upright(low).split(), strict=False)
+        colours = [weighted(pair, (256, 1)) for pair in pairs]
+    return colours if channels == 3 else [weighted(colours, _LUMA)]
+
+
+def _low_bytes(image: Any) -> Image:
+    """The file again, decoded in the other byte order, in which Pillow keeps the other byte."""
+
+    def swapped(args: Any) -> Any:
+        if isinstance(args, tuple):
+            return swapped(args[0]), *args[1:]
+        return re.sub("(?<=;16)[BLN]", lambda order: _OTHER_BYTE[order[0]], args)
+
+    again: Any = opened(image.filename)
+    again.tile = [each._replace(args=swapped(each.args)) for each in again.tile]
+    return cast("Image", again)
 
 
 def _plain(image: Image) -> Image:
@@ -131,6 +197,10 @@ def _plain(image: Image) -> Image:
     if image.mode.startswith("I"):
         return image.convert("I").point(lambda value: value * (1 / 257) + 0.5).convert("L")
     if image.mode == "F":
+        if not all(0 <= each <= 1 for each in cast("tuple[float, float]", image.getextrema())):
+            raise OSError(
+                "its values are not from 0 to 1, and the training's images are not like it"
+            )
         return image.point(lambda value: value * 255 + 0.5).convert("L")
     if image.has_transparency_data:
         white = PIL.Image.new("RGBA", image.size, "white")

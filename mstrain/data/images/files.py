@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from mstrain.core.dtypes import Array, uint8
+from mstrain.core.dtypes import Array
 from mstrain.data.columns import Column, row_bytes
-from mstrain.data.images.decoders import decode, sizes
+from mstrain.data.images.decoders import decode, dtype_of, sizes
 from mstrain.data.images.decoding import Crop, Frame
 from mstrain.data.io.files import reading
 
@@ -24,13 +24,13 @@ class ImageFiles(Column):
     readers = 2  # one batch's last images are decoded beside the next one's first
 
     def __init__(self, folder: Path, names: Sequence[str], frame: Frame) -> None:
-        super().__init__((len(names), frame.channels, frame.height, frame.width), uint8)
+        super().__init__((len(names), frame.channels, frame.height, frame.width), dtype_of(frame))
         self._folder, self._names, self._frame = folder.absolute(), names, frame
         self._is_kept = np.zeros(len(names), bool)
         self._kept: Array | None = None
         if len(names) * row_bytes(self) <= KEPT_BYTES:
             with suppress(MemoryError):
-                self._kept = np.empty(self.shape, uint8)  # takes memory only as it fills
+                self._kept = np.empty(self.shape, self.dtype)  # takes memory only as it fills
 
     def read(self, rows: Array) -> Array:
         if self._kept is None:

@@ -60,9 +60,8 @@ def class_numbers(names: list[str], classes: list[str], folder: Path) -> Array:
 
 def takes_images(fitted: Fitted) -> bool:
     shape, dtype = fitted["input"]["shape"], fitted["input"]["dtype"]
-    return (
-        len(shape) == 3 and shape[0] in (1, 3) and dtype == "uint8" and bool(fitted["full_scale"])
-    )
+    are_pixels = bool(fitted["full_scale"]) and (dtype == "uint8" or fitted.get("deep", False))
+    return len(shape) == 3 and shape[0] in (1, 3) and are_pixels
 
 
 def read_images(path: Path, fitted: Fitted) -> Split:
@@ -82,7 +81,9 @@ def read_images(path: Path, fitted: Fitted) -> Split:
 
 def frame_of(fitted: Fitted) -> Frame:
     channels, height, width = fitted["input"]["shape"]
-    return Frame(channels, height, width, fitted.get("crop_fraction", 1.0))
+    return Frame(
+        channels, height, width, fitted.get("crop_fraction", 1.0), fitted.get("deep", False)
+    )
 
 
 def are_images(inputs: Any) -> bool:
@@ -97,14 +98,14 @@ def convert_images(inputs: Any, fitted: Fitted) -> Array:
         pixels = decode([os.path.abspath(each) for each in images], frame)
     elif all(hasattr(each, "getbands") for each in images):
         # A copy, since framing turns an image in place.
-        pixels = np.array([framed(each.copy(), frame, None).split() for each in images])
+        pixels = np.array([framed(each.copy(), frame, None) for each in images])
     else:
         raise UsageError("a list of images must hold only Pillow images, or only paths")
     return _rescaled(pixels, fitted["full_scale"])[:]
 
 
 def _rescaled(pixels: Array | Column, full_scale: float) -> Array | Column:
-    if full_scale >= 255:
+    if full_scale >= 255 or pixels.dtype != uint8:
         return pixels
     levels = np.rint(np.linspace(0, full_scale, 256)).astype(uint8)
     return Computed(len(pixels), lambda rows: levels[take(pixels, rows)])

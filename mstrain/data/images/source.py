@@ -12,10 +12,11 @@ from mstrain.core.dtypes import Array
 from mstrain.data.columns import subset
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.holdout import hold_out
-from mstrain.data.images.decoders import sizes
-from mstrain.data.images.decoding import Frame
+from mstrain.data.images.decoders import decode, headers
+from mstrain.data.images.decoding import Frame, Header
 from mstrain.data.images.files import ImageFiles
 from mstrain.data.images.folders import (
+    ENDINGS,
     FILE,
     class_numbers,
     find_images,
@@ -25,7 +26,7 @@ from mstrain.data.images.folders import (
 )
 from mstrain.data.images.masks import Masks, class_name, match_masks
 from mstrain.data.io.array_files import is_array_file
-from mstrain.data.io.files import folders_in, quoted
+from mstrain.data.io.files import files_in, folders_in, quoted
 from mstrain.data.source import EvalFraction, FileSource, Request
 from mstrain.errors import UsageError
 
@@ -33,6 +34,8 @@ MAX_SIDE = 8192
 USUAL_SIDE = 224
 SURVEYED_FILES = 1000
 """So many headers are read before training starts. The other files wait for their batch."""
+MEASURED_FILES = 64
+MOST_PARTS = 4
 _EVAL_FOLDERS = ("val", "valid", "validation", "eval", "test")
 
 Side: TypeAlias = Annotated[int, Gt(0), Le(MAX_SIDE)]
@@ -47,6 +50,8 @@ class ImageFolder(FileSource):
 
     With `masks`, a folder of masks named as the images are, each pixel has a class, and images
     are stretched to `size` whole. Pixels of the value `mask_ignore` are not trained on or scored.
+
+    `has_parts` says whether the folders in `path` are parts, such as train and val, or classes.
     """
 
     def __init__(
@@ -60,11 +65,13 @@ class ImageFolder(FileSource):
         masks: Path | None = None,
         eval_masks: Path | None = None,
         mask_ignore: int | None = None,
+        has_parts: bool | None = None,
     ) -> None:
         super().__init__(path, eval_path, eval_fraction)
         self.size = (size, size) if isinstance(size, int) else size
         self.channels, self.crop_fraction = channels, crop_fraction
         self.masks, self.eval_masks, self.mask_ignore = masks, eval_masks, mask_ignore
+        self.has_parts = has_parts
         if masks is None and (eval_masks, mask_ignore) != (None, None):
             raise UsageError("`eval_masks` and `mask_ignore` need `masks`")
         if masks is not None and crop_fraction != 1:
@@ -75,7 +82,7 @@ class ImageFolder(FileSource):
             return self._with_masks(self.masks)
         folder, eval_folder = self._folders()
         names, classes, notes = _classified(folder, request.wants_classes)
-        frame = Frame(self.channels, *self._size(folder, names), self.crop_fraction)
+        frame = self._frame(folder, names, self.crop_fraction)
 
         def split(folder: Path, names: list[str]) -> Split:
             labels = class_numbers(names, classes, folder) if classes else None
@@ -92,10 +99,10 @@ class ImageFolder(FileSource):
         return Dataset(
             split(folder, names),
             split(eval_folder or folder, held) if held else None,
-            full_scale=255,
+            full_scale=_full_scale(folder, names, frame),
             class_names=tuple(classes) or None,
-            fitted={"crop_fraction": self.crop_fraction},
-            notes=tuple(notes),
+            fitted={"crop_fraction": self.crop_fraction, "deep": frame.deep},
+            notes=(*self._parts_note(folder, eval_folder), *notes),
         )
 
     def read(self, path: Path, fitted: Fitted) -> Split:
@@ -116,24 +123,27 @@ class ImageFolder(FileSource):
     def _with_masks(self, mask_folder: Path) -> Dataset:
         folder, eval_folder = self._folders()
         names, notes = self._images(folder)
-        size, images = self._size(folder, names), [folder / name for name in names]
-        masks = Masks(images, match_masks(images, mask_folder), size)
+        frame, images = self._frame(folder, names, None), [folder / name for name in names]
+        masks = Masks(images, match_masks(images, mask_folder), (frame.height, frame.width))
         values = masks.values(self.mask_ignore)
         labels = masks.labels(values, self.mask_ignore)
 
         def split(rows: Array) -> Split:
             chosen = [names[row] for row in rows.tolist()]
-            files = ImageFiles(folder, chosen, Frame(self.channels, *size, None))
-            return Split(files, subset(labels, rows), {FILE: chosen})
+            return Split(ImageFiles(folder, chosen, frame), subset(labels, rows), {FILE: chosen})
 
         train, held = hold_out(len(names), 0 if eval_folder else self.eval_fraction)
         palette = [list(pair) for pair in sorted(masks.palette.items())]
         dataset = Dataset(
             split(train),
             split(held) if len(held) else None,
-            full_scale=255,
+            full_scale=_full_scale(folder, names, frame),
             class_names=tuple(map(class_name, values)),
-            fitted={"crop_fraction": None, "masks": {"values": values, "palette": palette}},
+            fitted={
+                "crop_fraction": None,
+                "deep": frame.deep,
+                "masks": {"values": values, "palette": palette},
+            },
             notes=tuple(notes),
             task="segmentation",
         )
@@ -166,23 +176,73 @@ class ImageFolder(FileSource):
         return match_masks(list(every), masks)[: len(images)]
 
     def _folders(self) -> tuple[Path, Path | None]:
-        """Those for training and evaluation. `train` and `val` are parts, not classes."""
+        """Those for training and evaluation."""
         if not self.path.is_dir():
             raise UsageError(f"there is no folder {self.path}")
-        inside = folders_in(self.path)
-        train = inside.get("train")
-        held = next((inside[name] for name in _EVAL_FOLDERS if name in inside), None)
-        # A class may be called `train` too, but then its neighbours are other classes.
-        if train is None or not (held or (len(inside) == 1 and folders_in(train))):
+        if self.has_parts is False:
             return self.path, self.eval_path
-        if held is not None and folders_in(train) and not folders_in(held):
-            held = None  # a test set without labels
-        return train, self.eval_path or held
+        inside = folders_in(self.path)
+        train, held = _named_parts(inside)
+        if train is None and (self.has_parts or _have_the_same_classes(inside)):
+            train, held = _guessed_parts(inside)
+        return train or self.path, self.eval_path or held
 
-    def _size(self, folder: Path, names: list[str]) -> tuple[int, int]:
-        first, *others = _survey(folder, names)
+    def _parts_note(self, train: Path, held: Path | None) -> list[str]:
+        if train == self.path:
+            return []
+        evaluated = f" and evaluating on {quoted(held.name)}" if held else ""
+        return [
+            f"Training on {quoted(train.name)}{evaluated}. To choose other parts, set `path` and"
+            " `eval_path`; if these folders are classes, set `has_parts: false`"
+        ]
+
+    def _frame(self, folder: Path, names: list[str], crop_fraction: float | None) -> Frame:
+        found = _survey(folder, names)
+        first, *others = {(each.height, each.width) for each in found}
         shared = not others and max(first) <= USUAL_SIDE
-        return self.size or (first if shared else (USUAL_SIDE, USUAL_SIDE))
+        height, width = self.size or (first if shared else (USUAL_SIDE, USUAL_SIDE))
+        return Frame(self.channels, height, width, crop_fraction, all(x.deep for x in found))
+
+
+def _named_parts(inside: dict[str, Path]) -> tuple[Path | None, Path | None]:
+    train = inside.get("train")
+    held = next((inside[name] for name in _EVAL_FOLDERS if name in inside), None)
+    # A class may be called `train` too, but then its neighbours are other classes.
+    if train is None or not (held or (len(inside) == 1 and folders_in(train))):
+        return None, None
+    if held is not None and folders_in(train) and not folders_in(held):
+        held = None  # a test set without labels
+    return train, held
+
+
+def _have_the_same_classes(inside: dict[str, Path]) -> bool:
+    """Whether a few folders each hold the same class folders. A small part may lack some."""
+    if not 2 <= len(inside) <= MOST_PARTS:
+        return False
+    *others, most = sorted((folders_in(each).keys() for each in inside.values()), key=len)
+    labelled = [each for each in others if each]
+    is_alike = all(each <= most and 2 * len(each) > len(most) for each in labelled)
+    return len(most) > 1 and bool(labelled) and is_alike and len(others) - len(labelled) <= 1
+
+
+def _guessed_parts(inside: dict[str, Path]) -> tuple[Path | None, Path | None]:
+    """Names decide where they hint at a use, and else the larger part is for training."""
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        images = len(files_in(inside[name], ENDINGS).names)
+        return "train" not in name, "test" in name, -images
+
+    labelled = [name for name in inside if folders_in(inside[name])] or inside
+    train, held, *_ = [*(inside[name] for name in sorted(labelled, key=rank)), None, None]
+    return train, held
+
+
+def _full_scale(folder: Path, names: list[str], frame: Frame) -> float:
+    """Deep files seldom use their whole range, so it is the largest value in some of them."""
+    if not frame.deep:
+        return 255
+    chosen = names[:: ceil(len(names) / MEASURED_FILES)]
+    return float(abs(decode([str(folder.absolute() / x) for x in chosen], frame)).max()) or 1.0
 
 
 def _classified(folder: Path, wants_classes: bool | None) -> tuple[list[str], list[str], list[str]]:
@@ -203,6 +263,6 @@ def _classified(folder: Path, wants_classes: bool | None) -> tuple[list[str], li
     return names, classes, notes
 
 
-def _survey(folder: Path, names: list[str]) -> set[tuple[int, int]]:
+def _survey(folder: Path, names: list[str]) -> set[Header]:
     chosen = names[:: ceil(len(names) / SURVEYED_FILES)]
-    return set(sizes([str(folder.absolute() / name) for name in chosen]))
+    return set(headers([str(folder.absolute() / name) for name in chosen]))

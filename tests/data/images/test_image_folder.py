@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -129,3 +132,59 @@ def test_a_file_that_is_no_image_is_named_before_training(tmp_path):
     (painted(tmp_path, PETS) / "dog" / "page.jpg").write_text("<html>")
     with pytest.raises(UsageError, match=r"dog/page\.jpg"):
         ImageFolder(tmp_path, size=4).load(0)
+
+
+@pytest.mark.parametrize(
+    ("counts", "parts"),
+    [
+        ({"Testing": 3, "Training": 2}, (4, 6)),
+        ({"seg_pred": 0, "seg_test": 1, "seg_train": 3}, (6, 2)),
+        ({"apprentissage": 4, "contrôle": 1}, (8, 2)),
+    ],
+)
+def test_parts_are_recognised_by_their_shape(tmp_path, counts, parts):
+    for part, count in counts.items():
+        for name in [f"{x}/{n}.png" for x in ("cat", "dog") for n in range(count)] or ["loose.png"]:
+            (path := tmp_path / part / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(
+                np.random.default_rng(list(str(path).encode())).integers(
+                    256, size=(4, 4), dtype=np.uint8
+                )
+            ).save(path)
+    data = ImageFolder(tmp_path).load(0)
+    assert (data.class_names, (len(data.train), len(data.eval))) == (("cat", "dog"), parts)
+    assert ImageFolder(tmp_path, has_parts=False).load(0).class_names == tuple(counts)
+
+
+def png_of_deep_colours(path, pixels):
+    """Pillow cannot write one."""
+
+    def chunk(kind, body):
+        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+    header = struct.pack(">2I5B", *pixels.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+@pytest.mark.parametrize("kind", ["float", "grey", "colour"])
+def test_deep_images_keep_their_values(tmp_path, kind):
+    pixels = np.random.default_rng(0).integers(1000, size=(3, 4, 5, 3)).astype(np.uint16)
+    if kind != "colour":
+        pixels = pixels[..., :1].repeat(3, -1)
+    if kind == "float":
+        pixels = pixels * np.float32(0.37) - 50
+    for number, image in enumerate(pixels):
+        if kind == "colour":
+            png_of_deep_colours(tmp_path / f"{number}.png", image)
+        else:
+            Image.fromarray(image[..., 0].copy()).save(tmp_path / f"{number}.tif")
+    source = ImageFolder(tmp_path, eval_fraction=0)
+    data = source.load(0)
+    assert data.full_scale == pixels.max()
+    for split in data.train, source.read(tmp_path, data.fitted):
+        np.testing.assert_array_equal(split.inputs[:], pixels.transpose(0, 3, 1, 2))
+    Image.new("L", (5, 4)).save(plain := tmp_path / "plain.png")
+    with pytest.raises(UsageError, match=r"plain\.png .*8 bits a value"):
+        source.read(plain, data.fitted).inputs[:]
