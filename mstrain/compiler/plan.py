@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from mstrain.compiler.graph.layout import Layout, choose_orders
 from mstrain.compiler.graph.rewrite import Rule, rewrite
 from mstrain.compiler.graph.simplify import simplify
 from mstrain.compiler.kernel import Access, Buffer, Kernel
+from mstrain.compiler.kernels.barriers import without_barriers
 from mstrain.compiler.kernels.fusion import fuse
 from mstrain.compiler.kernels.order import in_running_order
 from mstrain.compiler.lowering.lower import Lowering, dense_view
+from mstrain.core.control.recomputation import barrier
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
 from mstrain.core.graph import Graph, Node
@@ -88,7 +91,7 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
             views[node] = dense_view(node, row_major(len(node.shape)))
             constants[views[node].buffer] = node.constant
 
-    orders = choose_orders(graph.nodes, layouts, target.library_orders)
+    orders = choose_orders(graph.nodes, layouts, partial(_call_orders, target))
     lowering = Lowering(graph, orders, views, target.row_padding)
 
     def result(node: Node, order: Order) -> Buffer:
@@ -110,7 +113,7 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
         return [kernel] if kernel.call or kernel.blocks else target.schedule(kernel)
 
     scheduled = [part for kernel in target.chained(fused, updates) for part in schedule(kernel)]
-    kernels = in_running_order(scheduled, updates)
+    kernels = without_barriers(in_running_order(scheduled, updates), set(updates.values()))
     used = {buffer for kernel in kernels for buffer in kernel.reads}
     return Plan(
         [schedule(kernel)[0] for kernel in kernels],
@@ -119,3 +122,10 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
         variables,
         {buffer: array for buffer, array in constants.items() if buffer in used},
     )
+
+
+def _call_orders(target: Target, node: Node, given: Sequence[Order]) -> tuple[Order, ...] | None:
+    """Return the layouts of the inputs and the result, if the node is lowered to a call."""
+    if node.primitive is barrier:
+        return (*given, given[0])
+    return target.library_orders(node, given)

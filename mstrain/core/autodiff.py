@@ -15,6 +15,10 @@ from mstrain.core.tensor import Tensor
 
 Backward: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
 """Maps a function's results and their gradients to a gradient, or None, for each input."""
+SparseBackward: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor | None]], Sequence[Tensor | None]
+]
+"""The same, but it gets None for a result that no gradient has reached."""
 
 
 class Record(NamedTuple):
@@ -28,7 +32,7 @@ class Record(NamedTuple):
 class CustomRecord(NamedTuple):
     """A function with any number of results, which `backward` differentiates as a whole."""
 
-    backward: Backward
+    backward: SparseBackward
     inputs: Sequence[Tensor]
     results: Sequence[Tensor]
     origin: Origin
@@ -84,6 +88,16 @@ class Tape:
         A seed has its output's shape and dtype. This uses the tape up, so that each saved
         activation is freed as soon as the backward pass has gone by it.
         """
+        totals = self.totals(outputs, seeds)
+        with scope.changed(precision=None):
+            found = [
+                totals[source] if source in totals else primitives.full_like(source, 0)
+                for source in self.sources
+            ]
+        return found if scope.hook is None else scope.hook.after_backward(self, found)
+
+    def totals(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """As `gradients`, but by source, and without the sources that no gradient reaches."""
         totals: dict[Tensor, Tensor] = {}
 
         def accumulate(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -109,11 +123,7 @@ class Tape:
                     if tensor in self._dependent:
                         part = primitive.gradient(position, grad, result, *inputs, **params)
                         accumulate(tensor, part)
-            found = [
-                totals[source] if source in totals else primitives.full_like(source, 0)
-                for source in self.sources
-            ]
-        return found if scope.hook is None else scope.hook.after_backward(self, found)
+        return totals
 
     def _custom_gradients(
         self, record: CustomRecord, totals: dict[Tensor, Tensor]
@@ -122,17 +132,59 @@ class Tape:
         if totals.keys().isdisjoint(record.results):
             return []
         scope.origin = record.origin._replace(backward=True)
-        seeds = [
-            totals.pop(x) if x in totals else primitives.full_like(x, 0) for x in record.results
-        ]
+        seeds = [totals.pop(result, None) for result in record.results]
         pairs = zip(record.inputs, record.backward(record.results, seeds), strict=True)
         return [(tensor, part) for tensor, part in pairs if tensor in self._dependent]
+
+
+class InnerTape(Tape):
+    """Stands in for the `outer` tapes. Whatever depends on their sources is one of its own."""
+
+    def __init__(self, outer: Sequence[Tape], sources: Iterable[Tensor] = ()) -> None:
+        super().__init__(sources)
+        self._outer = outer
+
+    def record(
+        self,
+        primitive: Primitive,
+        inputs: tuple[Tensor, ...],
+        params: dict[str, Any],
+        result: Tensor,
+    ) -> None:
+        self._adopt(inputs)
+        super().record(primitive, inputs, params, result)
+
+    def record_custom(self, record: CustomRecord) -> None:
+        self._adopt(record.inputs)
+        super().record_custom(record)
+
+    def reaches(self, output: Tensor) -> bool:
+        self._adopt([output.value()])
+        return super().reaches(output)
+
+    def _adopt(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self._dependent and any(tape.reaches(tensor) for tape in self._outer):
+                self._dependent.add(tensor)
+                self.sources.append(tensor)
 
 
 def custom_gradient(
     inputs: Sequence[Tensor], results: Sequence[Tensor], backward: Backward
 ) -> list[Tensor]:
     """Return copies of `results` whose gradients reach `inputs` through `backward` alone."""
+
+    def with_zeros(outputs: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
+        pairs = zip(outputs, seeds, strict=True)
+        return backward(outputs, [primitives.full_like(x, 0) if g is None else g for x, g in pairs])
+
+    return record_function(inputs, results, with_zeros)
+
+
+def record_function(
+    inputs: Sequence[Tensor], results: Sequence[Tensor], backward: SparseBackward
+) -> list[Tensor]:
+    """As `custom_gradient`, for a `backward` that gives the true derivative."""
     with scope.changed(tapes=()):  # the hook still sees where the copies come from
         copies = [Tensor(result) for result in results]
     for tape in scope.tapes:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mstrain.compiler.sharding.strategy import Strategy, as_strategy
 from mstrain.core import Parameter, ParameterTuple, Tensor
+from mstrain.core.control.recomputation import recomputed
 from mstrain.core.dtypes import FLOATS, Array, DType, as_dtype
 from mstrain.core.graph import Origin
 from mstrain.core.scope import Precision, scope
@@ -98,6 +99,7 @@ class Cell(Observed):
     container_path: str | None = ""
     """The path at which a list, tuple or dict holds the cell; None if it is an attribute."""
     _owns_containers = True
+    _recomputes = False
     _shard_strategy: Strategy | None = None
     _auto_prefix: bool
     _path: str
@@ -165,6 +167,8 @@ class Cell(Observed):
             forward = self.construct
             if scope.tapes and self.bprop is not None:
                 forward = partial(call_with_bprop, self)
+            if scope.tapes and self._recomputes and scope.hook is None:
+                forward = partial(self._call_recomputed, forward)
             if scope.hook is not None and self.hook_name is not None:
                 forward = partial(scope.hook.call_cell, self.hook_name, forward)
             if scope.strategy_devices and self._shard_strategy:
@@ -181,6 +185,26 @@ class Cell(Observed):
             return result
         finally:
             scope.origin, scope.precision = origin, precision
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Keep only the cell's inputs for the backward pass, and compute the rest again there."""
+        self._recomputes = flag("mode", mode)
+        return self
+
+    def _call_recomputed(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = [x for x in dict.fromkeys(tensors_in((args, kwargs))) if type(x) is Tensor]
+        result: Any = None
+
+        def flat(inputs: Sequence[Tensor]) -> list[Tensor]:
+            nonlocal result
+            new = dict(zip(given, inputs, strict=True))
+            arguments, keywords = map_tensors(lambda x: new.get(x, x), (args, kwargs))
+            computed = as_results(forward(*arguments, **keywords))
+            result = map_tensors(lambda _: Tensor(0), computed)  # keeps no values alive
+            return tensors_in(computed)
+
+        outputs = iter(recomputed(flat, given, self.get_parameters()))
+        return map_tensors(lambda _: next(outputs), result)
 
     def shard(self, in_strategy: Sequence[Sequence[int]] | None) -> Self:
         """Say into how many slices semi_auto_parallel cuts each axis of each tensor input.

@@ -47,7 +47,7 @@ class _Change(NamedTuple):
         """Whether it is about the run's length, or about where and how the step is computed."""
         first, *rest = self.path.split(".")
         if first in ("network", "loss"):
-            return "shard" in rest
+            return "shard" in rest or rest[-1:] == ["recompute"]
         if first == "optimizer" and rest[-1] == _END:
             return self.before is not None and self.after is not None and self.after > self.before
         if first == "optimizer" and rest[-1].isdigit() and rest[-2] in ("learning_rate", "lr"):

@@ -11,6 +11,7 @@ import numpy as np
 from mstrain.compiler.graph.division import DIVISIONS
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import primitives as p
+from mstrain.core.control.recomputation import barrier
 from mstrain.core.dispatch import External, Primitive
 from mstrain.core.dtypes import HALVES, DType, float32, float64, widened
 from mstrain.core.executor import ReferenceExecutor
@@ -36,6 +37,8 @@ def _simplified(primitive: Primitive, *inputs: Tensor, **params: Any) -> Tensor 
     if 0 in shape:
         return Tensor.wrap(np.empty(shape, dtype))
     if any(x.size == 0 for x in inputs):
+        if primitive is barrier:
+            return inputs[0]
         if primitive is p.concat:
             return p.concat(*(x for x in inputs if x.size), **params)
         return Tensor(params.get("fill", 0), dtype).broadcast_to(shape)

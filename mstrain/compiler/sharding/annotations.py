@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from mstrain.core.control.recomputation import barrier
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
 from mstrain.core.graph import Node
@@ -46,7 +47,7 @@ class ReshardLike(Mark):
 
 def operands(node: Node) -> tuple[Node, ...]:
     """The inputs whose values the node reads."""
-    return node.inputs[:1] if node.primitive is reshard_like else node.inputs
+    return node.inputs[:1] if node.primitive in (reshard_like, barrier) else node.inputs
 
 
 def labels_of(node: Node) -> Labels:

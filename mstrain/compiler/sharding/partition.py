@@ -18,6 +18,7 @@ from mstrain.compiler.sharding.propagation import Placement, Propagation, summed
 from mstrain.compiler.sharding.resharding import Held, Resharder
 from mstrain.compiler.sharding.variables import VariablePart, part_of, propagate
 from mstrain.core import Parameter, Tensor
+from mstrain.core.control.recomputation import barrier
 from mstrain.core.graph import Graph, Node, Origin
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Order, Shape, Spec
@@ -184,6 +185,8 @@ class _Writer:
         assert node.primitive is not None
         layouts = self._propagation.operand_layouts(node)
         given = list(map(self._in_layout, operands(node), layouts))
+        if node.primitive is barrier:  # it waits for its second input, in whatever layout
+            given.append(next(iter(self._versions[node.inputs[1]].values())))
         inputs, layout, dtype = [held.part for held in given], placement.result, node.dtype
         if layout.partial and summed_as(dtype) != dtype:
             dtype = summed_as(dtype)

@@ -102,6 +102,10 @@ class _Builder:
             built = self._repeats(spec, layout, inputs, path)
         built.cell.source = str(spec.entry.location)
         apply_strategy(built.cell, spec, _subject(spec, path))
+        if spec.recompute:
+            is_repeated = spec.factory is network.Sequential and "repeat" in spec.arguments
+            for cell in built.cell.cells() if is_repeated else [built.cell]:
+                cell.recompute()
         if spec.to_float is not None:
             self.marks.append((built.cell, spec.to_float))
         return built

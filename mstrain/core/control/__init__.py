@@ -1,0 +1,1 @@
+"""Loops and branches as nodes with subgraphs, and recomputation."""
