@@ -105,7 +105,7 @@ class CellSpec(Component):
     inputs: Annotated[tuple[Reference, ...] | None, _REFERENCES] = None
     to_float: FloatName | None = None
     shard: Annotated[Any, _STRATEGY] = None
-    recompute: bool = False
+    recompute: bool | None = None
 
     @classmethod
     def types(cls) -> dict[str, Factory]:
