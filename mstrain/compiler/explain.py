@@ -52,6 +52,8 @@ class Explanation:
 
 
 def _kind(kernel: Kernel) -> str:
+    if kernel.routine:
+        return "tiled"
     if kernel.call:
         return "collective" if isinstance(kernel.call.primitive, External) else "call"
     if kernel.matmul:

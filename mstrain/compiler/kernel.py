@@ -18,8 +18,10 @@ An instruction's operands are earlier instructions, named by their index in the 
 | matmul | two operands | KDims | the sum over the K dimensions of the operands' products |
 | operand | | Access | none; where a matmul's operand or a call's input starts |
 | call | operands | Access | none; a library computes the kernel's last node into the access |
+| routine | | a problem | none; before a call's operands, it has the target emit that call's code |
 
-A call is a kernel of its own. Its accesses are dense, with a stride for each axis of the tensor.
+A call is a kernel of its own. Its accesses have a stride for each axis of the tensor, and for a
+library they are dense. A routine's one axis counts its tasks.
 """
 
 from __future__ import annotations
@@ -190,6 +192,11 @@ class Kernel:
     def call(self) -> Node | None:
         """The node that a library computes, if this kernel is only a call."""
         return self.nodes[-1] if any(self.instructions({"call"})) else None
+
+    @cached_property
+    def routine(self) -> Any:
+        """The problem for which the target emits this call itself, or None."""
+        return next((each.attribute for each in self.instructions({"routine"})), None)
 
     @cached_property
     def accumulates(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from mstrain.compiler.graph.compounds import expanded
 from mstrain.compiler.graph.layout import Layout, choose_orders
 from mstrain.compiler.graph.rewrite import Rule, rewrite
 from mstrain.compiler.graph.simplify import simplify
@@ -32,6 +33,9 @@ class Target(Protocol):
 
     def row_padding(self, row_bytes: int) -> int:
         """How many bytes to leave after each row of a large temporary value."""
+
+    def expansion(self, compound: Primitive) -> Rule | None:
+        """Return a rule that is better than the compound operation's decomposition, if any."""
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
         """Return a rule that rewrites the primitive, or None if the device has a kernel for it."""
@@ -72,7 +76,7 @@ class Plan:
 
 def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | None = None) -> Plan:
     """Compile the graph. Inputs are row-major, unless their strides are given in elements."""
-    graph = rewrite(simplify(graph), target.decomposition)
+    graph = rewrite(simplify(expanded(graph, target.expansion)), target.decomposition)
     views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}
     for node, strides in zip(graph.inputs, input_strides or (), strict=False):
         views[node] = views[node]._replace(strides=strides)

@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import pairwise
 from math import inf
 
-from mstrain.core import Tensor, bool_
-from mstrain.core.dtypes import FLOATS
-from mstrain.core.primitives import bitwise_or, contract, where
-from mstrain.errors import ShapeError
-from mstrain.ops import sampling
+from mstrain.core import Tensor, bool_, int32, uint32
+from mstrain.core import attention as compound
+from mstrain.core.autodiff import custom_gradient
+from mstrain.core.dispatch import as_float, as_tensor, cast_for
+from mstrain.core.dtypes import FLOATS, promote
+from mstrain.core.primitives import bitwise_or, contract, full_like, iota, where
+from mstrain.core.random import new_draw
+from mstrain.core.scope import scope
+from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.activations import softmax
-from mstrain.ops.creation import arange
-from mstrain.ops.movement import concat, diagonals
+from mstrain.ops.arguments import fraction, require_axes
+from mstrain.ops.creation import as_indices
+from mstrain.ops.movement import diagonals
 
 __all__ = ["attention"]
 
-SHORTEST_RUN, MOST_RUNS = 256, 8
+FEWEST_TILED_KEYS = 32
+"""With fewer keys the plain formula is as fast, since it fuses with what surrounds it."""
 
 
 def attention(
@@ -31,40 +36,116 @@ def attention(
     dropout: float = 0.0,
     scale: float | None = None,
 ) -> Tensor:
-    """softmax(scale * query . key) . value, in the shape of `query`."""
-    batch, queries, heads, features = query.shape
-    keys, groups = key.shape[1:3]
-    key, value = (
-        x.reshape(batch, keys, groups, 1, -1)
-        .broadcast_to((batch, keys, groups, heads // groups, x.shape[-1]))
-        .reshape(batch, keys, heads, -1)
-        for x in (key, value)
-    )
-    masks = []
-    if causal:
-        masks.append(arange(keys) > (arange(queries) + offset).reshape(-1, 1))
-    if key_mask is not None:
-        masks.append((key_mask == 0).reshape(batch, 1, 1, keys))
+    """softmax(scale * query . key) . value, in the shape of `query`.
+
+    `query` is (batch, queries, heads, features). `key` and `value` are (batch, keys, groups,
+    features), and consecutive heads share a group. `scale` defaults to features ** -0.5.
+
+    With `causal`, a query sees no key after its own position, and the first stands at `offset`.
+    `key_mask`, of (batch, keys), is zero at the keys that nobody sees. `segments`, of (batch,
+    time), numbers the texts that share a row: a token sees only its own text, and 0 is padding.
+    A query that sees no key gives zeros.
+
+    >>> ones = Tensor(1.0).broadcast_to((1, 3, 1, 1))
+    >>> attention(ones, ones, ones, segments=Tensor([[1, 2, 0]])).flatten().tolist()
+    [1.0, 1.0, 0.0]
+    """
+    query, key, value = (cast_for(contract.name, as_float(x.value())) for x in (query, key, value))
+    _check_shapes(query, key, value)
+    if not causal and (isinstance(offset, Tensor) or offset):
+        raise UsageError("attention: an offset has a meaning only with causal=True")
+    with scope.changed(precision=None):
+        stored = promote(key.dtype, value.dtype)
+        inputs = query, key.astype(stored), value.astype(stored)
+        extras = compound.Extras(
+            _offset(offset),
+            *_tags(query, key, key_mask, segments),
+            *(_draws(query, key) if fraction("dropout", dropout) else (None, None)),
+        ).given
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        settings = compound.Settings(float(scale), bool(causal), float(dropout), tuple(extras))
+        if key.shape[1] < FEWEST_TILED_KEYS or not query.size:
+            return compound.attention.decomposed(*inputs, *extras.values(), settings=settings)
+        return _with_joint_gradient(inputs, list(extras.values()), settings)
+
+
+def _with_joint_gradient(
+    inputs: Sequence[Tensor], extras: Sequence[Tensor], settings: compound.Settings
+) -> Tensor:
+    """All three gradients come from one operation, as they share most of their work."""
+
+    def backward(_: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
+        packed = compound.attention_grad(seeds[0], *inputs, *extras, settings=settings)
+        parts = compound.attention_grad.unpacked(packed, inputs[0])
+        return [part.astype(x.dtype) for part, x in zip(parts, inputs, strict=True)]
+
+    with scope.changed(tapes=()):
+        result = compound.attention(*inputs, *extras, settings=settings)
+    return custom_gradient(inputs, [result], backward)[0]
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for x in query, key, value:
+        require_axes("attention", x, "batch", "time", "heads", "features")
+    if key.shape != value.shape or query.shape[::3] != key.shape[::3]:
+        raise ShapeError(
+            f"attention: keys {key.shape} and values {value.shape} need one shape, with the batch"
+            f" and the features of the queries {query.shape}"
+        )
+    if not key.shape[2] or query.shape[2] % key.shape[2]:
+        raise ShapeError(
+            f"attention: {query.shape[2]} heads cannot share {key.shape[2]} groups of keys equally"
+        )
+
+
+def _offset(offset: Tensor | int) -> Tensor | None:
+    if not isinstance(offset, Tensor) and offset == 0:
+        return None
+    position = as_indices(as_tensor(offset))
+    if position.size != 1:
+        raise ShapeError(f"attention: offset is one number, not of shape {position.shape}")
+    return position.astype(int32).reshape(())
+
+
+def _tags(
+    query: Tensor, key: Tensor, key_mask: Tensor | None, segments: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Tag the queries and the keys. Padding has 0 as a query and -1 as a key, so it meets none."""
+    for name, mask, x in (
+        ("key_mask", key_mask, key),
+        *(("segments", segments, x) for x in (query, key)),
+    ):
+        if mask is not None and mask.shape != x.shape[:2]:
+            raise ShapeError(f"attention: {name} must be {x.shape[:2]}, not {mask.shape}")
     if segments is not None:
-        own = segments.reshape(batch, 1, queries, 1)
-        masks.append((own != segments.reshape(batch, 1, 1, keys)) | (own == 0))
-    if scale is not None:
-        query = query * (scale * features**0.5)
-    return attend(sampling.dropout(attention_weights(query, key, masks), dropout), value)
+        ids = (segments if segments.dtype == bool_ else as_indices(segments)).astype(int32)
+        real = ids > 0 if key_mask is None else (ids > 0) & (key_mask != 0)
+        return ids.clamp(min=0), where(real, ids, -1)
+    if key_mask is None:
+        return None, None
+    key_tags = (key_mask != 0).astype(int32)
+    return full_like(key_tags[:, :1], 1).broadcast_to(query.shape[:2]), key_tags
+
+
+def _draws(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """The draws are those of `dropout` on weights of (batch, heads, queries, keys)."""
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    start, salt = new_draw((batch, heads, queries, keys))
+    rows = iota(size=batch * heads * queries, dtype=uint32).reshape(batch, heads, queries)
+    return (rows * keys + start).swapaxes(1, 2), salt
 
 
 def attention_weights(
-    query: Tensor, key: Tensor, masks: Sequence[Tensor] = (), causal_from: int | None = None
+    query: Tensor, key: Tensor, masks: Sequence[Tensor] = (), causal: bool = False
 ) -> Tensor:
-    """softmax(query . key / sqrt(features)), as (batch, heads, queries, keys).
+    """softmax(query . key / sqrt(features)), as (batch, heads, queries, keys), for any masks.
 
     A boolean mask hides keys where it is true, and a float mask is added to the scores. A query
-    from which all keys are hidden gets weights of zero. With `causal_from`, the first query stands
-    at that key, and none sees a key after its own position.
+    from which all keys are hidden gets weights of zero.
     """
     # Scaling first keeps the scores within the range of float16.
     scores = contract(query * query.shape[-1] ** -0.5, key, equation="bqhf,bkhf->bhqk")
-    hiding = [] if causal_from is None else [diagonals(scores) > causal_from]
+    hiding = [diagonals(scores) > 0] if causal else []
     if not masks:  # every query sees at least the first key
         return softmax(where(hiding[0], -inf, scores) if hiding else scores)
     for mask in masks:
@@ -78,17 +159,6 @@ def attention_weights(
     hidden = reduce(bitwise_or, hiding)
     blind = hidden.all(-1, keep_dims=True)
     return where(blind, 0, softmax(where(hidden & ~blind, -inf, scores)))
-
-
-def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend in blocks of queries, and skip the keys that are masked for a whole block."""
-    length = query.shape[1]
-    runs = max(1, min(length // SHORTEST_RUN, MOST_RUNS))
-    results = []
-    for start, stop in pairwise(length * n // runs for n in range(runs + 1)):
-        weights = attention_weights(query[:, start:stop], key[:, :stop], causal_from=start)
-        results.append(attend(weights, value[:, :stop]))
-    return concat(results, 1)
 
 
 def attend(weights: Tensor, value: Tensor) -> Tensor:

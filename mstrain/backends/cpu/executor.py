@@ -78,7 +78,7 @@ class CpuExecutor:
             for kernel in plan.kernels
         ]
         if source:
-            texts = [None if each.call else _source(each, machine) for each in plan.kernels]
+            texts = [_source(kernel, machine) for kernel in plan.kernels]
             kernels = [replace(k, source=text) for k, text in zip(kernels, texts, strict=True)]
         if profile_inputs is not None:
             executable = executable_of_plan(plan, graph, self.target)
@@ -89,7 +89,9 @@ class CpuExecutor:
         return Explanation(kernels, MemoryPlan(plan, self.target).arena_bytes + outside)
 
 
-def _source(kernel: Kernel, machine: Machine) -> str:
+def _source(kernel: Kernel, machine: Machine) -> str | None:
+    if kernel.call and not kernel.routine:
+        return None
     kernel = one_slice(kernel)[0] if kernel.chain else kernel
     return str(jit.optimised(machine, partial(emit_kernel, kernel.signature(), machine)))
 

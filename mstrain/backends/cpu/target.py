@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mstrain.backends.cpu.codegen.builder import CACHE_LINE
 from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.rewrites.attention import backward, forward
 from mstrain.backends.cpu.rewrites.decomposition import decomposed
 from mstrain.backends.cpu.schedule.batch_tiling import Chainer
 from mstrain.backends.cpu.schedule.blocking import nest_blocks, slice_blocks
@@ -15,11 +17,13 @@ from mstrain.backends.cpu.schedule.matmul_tiling import MatmulProblem, best_bloc
 from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
+from mstrain.core.attention import attention, attention_grad
 from mstrain.core.dispatch import Primitive
 from mstrain.core.graph import Node
 from mstrain.core.shapes import Order, Shape
 
 CROWDING_BYTES = 1024
+TILED: dict[Primitive, Rule] = {attention: forward, attention_grad: backward}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class CpuTarget:
     def row_padding(self, row_bytes: int) -> int:
         """Pad rows that lie a large power of two apart, since they would share a few cache sets."""
         return 0 if row_bytes % CROWDING_BYTES else CACHE_LINE
+
+    def expansion(self, compound: Primitive) -> Rule | None:
+        rule = TILED.get(compound)
+        return rule and partial(rule, self.machine, self.threads)
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
         return decomposed(primitive, self.machine)

@@ -28,6 +28,9 @@ class GpuTarget:
     def row_padding(self, row_bytes: int) -> int:
         return 0
 
+    def expansion(self, compound: Primitive) -> Rule | None:
+        return None
+
     def decomposition(self, primitive: Primitive) -> Rule | None:
         return None
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+from mstrain.compiler.graph.compounds import Routine
 from mstrain.compiler.lowering.winograd_transform import transform
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import External
@@ -45,6 +46,8 @@ def choose_orders(
         offered = [layout.order for layout in inputs]
         if isinstance(node.primitive, External):
             wanted: tuple[Order, ...] | None = node.primitive.orders(offered, **node.params)
+        elif isinstance(node.primitive, Routine):
+            wanted = *offered, row_major(len(node.shape))
         else:
             wanted = library_orders(node, offered)
         if wanted is None:

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from mstrain.compiler.graph.compounds import Routine
 from mstrain.compiler.graph.layout import Orders
 from mstrain.compiler.graph.materialize import VIEWS, materialized_nodes, view_of
 from mstrain.compiler.kernel import Access, Axis, Body, Buffer, KDim, Kernel
@@ -80,7 +81,9 @@ class Lowering:
         else:
             self.views[host] = self._new_view(host, order)
             view = self._surround(host, self.views[host])
-        if node in self._calls:
+        if isinstance(node.primitive, Routine):
+            self._routine(node, view)
+        elif node in self._calls:
             self._call(node, view)
         elif isinstance(node.primitive, p.Contract):
             self._matmul(node, view)
@@ -116,6 +119,18 @@ class Lowering:
             Kernel(
                 (1,), (False,), tuple(body.instructions), (node,), program_index=self._program_index
             )
+        )
+
+    def _routine(self, node: Node, view: Access) -> None:
+        body = Body()
+        operands = [body.add("routine", node.dtype, attribute=node.params["problem"])]
+        for x in node.inputs:
+            at = self.views.get(x) or self._without_gaps(x, row_major(len(x.shape)))
+            operands.append(body.add("operand", x.dtype, attribute=at))
+        body.add("call", node.dtype, *operands, attribute=view)
+        tasks, instructions = node.params["tasks"], tuple(body.instructions)
+        self.kernels.append(
+            Kernel((tasks,), (False,), instructions, (node,), (1,), self._program_index)
         )
 
     def _without_gaps(self, node: Node, order: Order) -> Access:

@@ -13,13 +13,15 @@ def _contract(emit: Writer, left: Value, right: Value, *, equation: str) -> str:
     labels = Equation.parse(equation)
     batch, rows, columns, summed = labels.batch, labels.rows, labels.columns, labels.summed
     # Every runtime has a fast MatMul, and not all have Einsum.
-    if len(summed) == len(columns) == 1 and (len(rows) == 1 or (rows and not batch)):
+    if len(summed) == len(columns) == 1 and rows:
 
         def ordered(name: str, found: str, wanted: str) -> str:
             return emit.transpose(name, [found.index(label) for label in wanted])
 
         first = ordered(left.name, labels.left, batch + rows + summed)
         second = ordered(right.name, labels.right, batch + summed + columns)
+        if batch and len(rows) > 1:  # the second factor is repeated along all rows but the last
+            second = emit("Unsqueeze", second, list(range(len(batch), len(batch + rows) - 1)))
         return ordered(emit("MatMul", first, second), batch + rows + columns, labels.result)
     used = "".join(dict.fromkeys("".join(labels)))
     lower_case = equation.translate(str.maketrans(used, ascii_lowercase[: len(used)]))

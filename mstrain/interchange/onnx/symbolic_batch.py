@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mstrain.compiler.graph.compounds import expanded
 from mstrain.compiler.graph.division import DIVISIONS
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import Tensor
@@ -118,7 +119,7 @@ def trace_any_batch(
         ]
     except ShapeError as error:
         raise UsageError(f"cannot export with a free batch size: {error}") from None
-    graphs = list(map(_with_c_division, graphs))
+    graphs = [_with_c_division(expanded(graph)) for graph in graphs]
     nodes = [_needed(graph) for graph in graphs]
     if len(set(map(len, nodes))) > 1:
         raise refusal("")

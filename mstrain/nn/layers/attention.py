@@ -3,7 +3,7 @@
 from typing import Any
 
 from mstrain import ops
-from mstrain.core import Parameter, Tensor, register
+from mstrain.core import Parameter, Tensor, bool_, register
 from mstrain.core.shapes import Shape, Spec
 from mstrain.errors import ShapeError
 from mstrain.nn.cell import Cell
@@ -11,7 +11,7 @@ from mstrain.nn.initializers import initializer
 from mstrain.nn.layers.dense import Dense
 from mstrain.nn.layers.shape_inference import size_along
 from mstrain.ops.arguments import count, divisor, fraction, require_axes
-from mstrain.ops.attention import attend, attention_weights, causal_attention
+from mstrain.ops.attention import attend, attention_weights
 
 __all__ = ["MultiheadAttention"]
 
@@ -70,12 +70,15 @@ class MultiheadAttention(Cell):
         queries, keys, values = self._project(query, key, key if value is None else value)
         scores = (len(queries), self.num_heads, queries.shape[1], keys.shape[1])
         masks = _aligned_masks(scores, key_padding_mask, attn_mask)
-        shows_weights, drops = value is not None and need_weights, self.dropout and self.training
-        if self.causal and not (masks or shows_weights or drops):
-            mixed = causal_attention(queries, keys, values)
+        dropout = self.dropout if self.training else 0.0
+        hides_only_keys = attn_mask is None and all(mask.dtype == bool_ for mask in masks)
+        if hides_only_keys and not (value is not None and need_weights):
+            real = None if key_padding_mask is None else ~key_padding_mask
+            mixed = ops.attention(
+                queries, keys, values, causal=self.causal, key_mask=real, dropout=dropout
+            )
         else:
-            weights = attention_weights(queries, keys, masks, 0 if self.causal else None)
-            weights = ops.dropout(weights, self.dropout, self.training)
+            weights = ops.dropout(attention_weights(queries, keys, masks, self.causal), dropout)
             mixed = attend(weights, values)
         mixed = self.out_proj(mixed.flatten(start_dim=2))
         result: Tensor = mixed if self.batch_first else mixed.swapaxes(0, 1)

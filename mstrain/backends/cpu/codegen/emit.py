@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mstrain.backends.cpu.codegen import storage_types
-from mstrain.backends.cpu.codegen.builder import Builder
+from mstrain.backends.cpu.codegen import attention, storage_types
+from mstrain.backends.cpu.codegen.builder import Builder, Pointer
 from mstrain.backends.cpu.codegen.loop_nest import Block, LoopNest
 from mstrain.backends.cpu.codegen.matmul import TiledMatmul
 from mstrain.backends.cpu.codegen.prefetch import fetcher_for
@@ -14,12 +14,15 @@ from mstrain.backends.cpu.codegen.values import Integer
 from mstrain.backends.cpu.machine import Machine
 from mstrain.backends.cpu.schedule.matmul_tiling import MatmulProblem, Tiling
 from mstrain.compiler.kernel import Kernel
-from mstrain.core.dtypes import int64
+from mstrain.core.dtypes import float32, int64
 from mstrain.core.shapes import ceil_div
 
 
 def scratch_bytes(kernel: Kernel, machine: Machine) -> int:
     """How much memory of its own each thread needs to run the kernel."""
+    if kernel.routine:
+        words: int = sum(kernel.routine.scratch.values())
+        return words * float32.itemsize
     if not kernel.matmul:
         return 0
     return Tiling(MatmulProblem.of(kernel, machine), kernel.blocks).scratch_bytes
@@ -33,6 +36,12 @@ def emit_kernel(kernel: Kernel, machine: Machine, module: Any, name: str) -> Non
         arguments = [
             (table + n).follow(storage_types.memory_dtype(dtypes[n])) for n in sorted(dtypes)
         ]
+        if kernel.routine:
+            with builder.loop(end, start=first) as task:
+                emitter = attention.Backward if kernel.routine.is_backward else attention.Forward
+                views = _views(kernel, arguments)
+                emitter(builder, machine, kernel.routine, views, scratch, task).emit()
+            return
         axes, tiled = list(range(len(kernel.extents))), None
         if kernel.matmul:
             matmul = MatmulProblem.of(kernel, machine)
@@ -52,6 +61,15 @@ def emit_kernel(kernel: Kernel, machine: Machine, module: Any, name: str) -> Non
                 tiled.emit(block, _block(builder, kernel, task + 1, axes), continues)
             if not destination:
                 nest.emit()
+
+
+def _views(kernel: Kernel, arguments: Sequence[Pointer]) -> list[attention.View]:
+    """A routine's result, and then its inputs."""
+    call = kernel.body[-1]
+    return [
+        attention.View(arguments[access.buffer] + access.offset, access.strides, dtype)
+        for _, dtype, _, access in (call, *(kernel.body[n] for n in call.args[1:]))
+    ]
 
 
 def _block(builder: Builder, kernel: Kernel, task: Integer, axes: Sequence[int]) -> Block:

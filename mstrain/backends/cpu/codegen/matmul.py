@@ -17,6 +17,7 @@ from operator import mul
 from mstrain.backends.cpu.codegen.builder import Builder, Pointer, Variable, dot
 from mstrain.backends.cpu.codegen.loop_nest import Block, Point
 from mstrain.backends.cpu.codegen.prefetch import BlockFetcher, RegionFetcher, fetches_during
+from mstrain.backends.cpu.codegen.register_tile import Steps, add_products, transposed
 from mstrain.backends.cpu.codegen.values import Integer, Value
 from mstrain.backends.cpu.schedule.matmul_tiling import Tiling
 from mstrain.compiler.kernel import Access, KDim
@@ -158,7 +159,7 @@ class TiledMatmul:
                         (read + n * stride).load(length).padded(lanes, 0) for n in range(count)
                     ]
                     square += [self._zeros()] * (lanes - count)
-                    for n, vector in enumerate(_transposed(square)[:length]):
+                    for n, vector in enumerate(transposed(square)[:length]):
                         (written + n * width).store(vector)
 
     def _multiply(
@@ -197,32 +198,20 @@ class TiledMatmul:
     def _accumulate(
         self, totals: list[Variable], rows: list[Pointer], panel: Pointer, axes: list[KDim]
     ) -> None:
-        """The innermost loops: each step adds one column of the rows times one row of the panel."""
         *outer, inner = axes
-        lanes, vectors = self.tile.lanes, self.tile.vectors
         multiply_add = Value.multiply_add_pairs if self.matmul.is_paired else Value.multiply_add
         unrolled = ceil_div(inner.extent, ceil_div(inner.extent, UNROLLED_STEPS + 1))
-        unrolled = unrolled if inner.extent % unrolled == 0 else UNROLLED_STEPS
+        run = Steps(*inner, unrolled if inner.extent % unrolled == 0 else UNROLLED_STEPS)
         with self._loops(outer) as steps:
-            for start, count in self.builder.strips(inner.extent, unrolled):
-                sums = [total.value for total in totals]
-                along = dot([*steps, start], [axis.left for axis in axes])
-                factors = [row + along for row in rows]
-                if self.fetcher:
-                    for _ in range(fetches_during(count * len(totals))):
-                        self.fetcher.fetch()
-                down = panel + dot([*steps, start], [axis.right for axis in axes])
-                for step in range(count):
-                    right = [
-                        (down + (step * inner.right + n * lanes)).load(lanes)
-                        for n in range(vectors)
-                    ]
-                    for row, factor in enumerate(factors):
-                        left = factor[step * inner.left].spread(lanes)
-                        for n, vector in enumerate(right, row * vectors):
-                            sums[n] = multiply_add(left, vector, sums[n])
-                for total, value in zip(totals, sums, strict=True):
-                    total.value = value
+            along = dot(steps, [axis.left for axis in outer])
+            starts = [row + along for row in rows]
+            down = panel + dot(steps, [axis.right for axis in outer])
+            add_products(self.builder, totals, starts, down, run, multiply_add, self._prefetch)
+
+    def _prefetch(self, multiply_adds: int) -> None:
+        if self.fetcher:
+            for _ in range(fetches_during(multiply_adds)):
+                self.fetcher.fetch()
 
     def _zeros(self) -> Value:
         return self.builder.constant(0, self.matmul.dtype, self.tile.lanes)
@@ -244,18 +233,3 @@ def _joined(axes: Sequence[KDim]) -> list[KDim]:
         if extent > 1:
             joined.append(KDim(extent, left, right))
     return joined or [KDim(1, 0, 0)]
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Transpose a square of vectors, by swapping off-diagonal blocks of each size."""
-    size = len(square)
-    for bit in (1 << power for power in range(size.bit_length() - 1)):
-        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
-        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
-        square = [
-            square[row - bit].shuffle(high, square[row])
-            if row & bit
-            else square[row].shuffle(low, square[row + bit])
-            for row in range(size)
-        ]
-    return square

@@ -41,6 +41,13 @@ def exp(x: Value) -> Value:
     return _scaled(*_split_exponent(x.at_least(-104.0).at_most(89.0)))
 
 
+def small_exp(x: Value) -> Value:
+    """A quicker float32 exp for x below 88, in which what would be denormal may be zero."""
+    exponent, excess = _split_exponent(x.at_least(-88.0))
+    scale = _power_of_two(exponent)
+    return excess.multiply_add(scale, scale)
+
+
 def tanh(x: Value) -> Value:
     if x.dtype == float64:
         return x.intrinsic("tanh")

@@ -96,7 +96,11 @@ def executable_of_plan(plan: Plan, graph: Graph, target: CpuTarget) -> Executabl
         tables.words,
         tables.functions,
         units,
-        [(externals[_operation(k.call)], tables.operands(k)) for k in plan.kernels if k.call],
+        [
+            (externals[_operation(k.call)], tables.operands(k))
+            for k in plan.kernels
+            if k.call and not k.routine
+        ],
         memory.scratch_bytes,
         memory.arguments_at,
         memory.arena_bytes,
@@ -118,7 +122,7 @@ class _Tables:
 
     def add(self, unit: Sequence[Kernel]) -> Span | None:
         first = unit[0]
-        if first.call:
+        if first.call and not first.routine:
             return None
         if not first.chain:
             return self._step(self._name(first), task_count(first), self._placed(first.arguments))

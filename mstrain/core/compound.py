@@ -1,0 +1,42 @@
+"""Operations that keep their identity in a graph, although primitives can express them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any
+
+from mstrain.core.autodiff import Tape
+from mstrain.core.dispatch import Primitive
+from mstrain.core.dtypes import Array
+from mstrain.core.executor import ReferenceExecutor
+from mstrain.core.scope import scope
+from mstrain.core.shapes import Spec
+from mstrain.core.tensor import Tensor
+from mstrain.core.tracing import trace_graph
+
+
+class Compound(Primitive):
+    """Its decomposition defines it. A target that knows nothing better compiles that."""
+
+    has_kernels = False
+
+    @abstractmethod
+    def decomposed(self, *inputs: Any, **params: Any) -> Tensor:
+        """The result, by other primitives."""
+
+    def reference(self, *arrays: Array, **params: Any) -> Array:
+        specs = (Spec(array.shape, array.dtype) for array in arrays)
+        with scope.changed(precision=None):
+            graph = trace_graph(partial(self.decomposed, **params), *specs)
+        return ReferenceExecutor().compile(graph)(arrays)[0]
+
+    def gradient(
+        self, position: int, grad: Tensor, _: Tensor, *inputs: Tensor, **params: Any
+    ) -> Tensor:
+        source = Tensor(inputs[position])  # the same tensor may also stand at another position
+        tape = Tape([source])
+        with tape.recording(), scope.changed(hook=None):
+            result = self.decomposed(*inputs[:position], source, *inputs[position + 1 :], **params)
+        with scope.changed(hook=None):
+            return tape.gradients([result], [grad])[0]
