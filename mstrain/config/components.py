@@ -48,12 +48,18 @@ class Component:
 
     @classmethod
     def own_keys(cls, factory: Factory) -> Keys:
-        taken = cls.supplied | set(cls.common_keys())
+        taken = cls.supplied | set(cls.shared_keys(factory))
         return {name: key for name, key in keys_of(factory).items() if name not in taken}
 
     @classmethod
+    def shared_keys(cls, factory: Factory) -> Keys:
+        """The common keys, less those to which a type gives its own meaning in `claimed_keys`."""
+        claimed = getattr(factory, "claimed_keys", ())
+        return {name: key for name, key in cls.common_keys().items() if name not in claimed}
+
+    @classmethod
     def all_keys(cls, factory: Factory) -> Keys:
-        return {**cls.own_keys(factory), **cls.common_keys()}
+        return {**cls.own_keys(factory), **cls.shared_keys(factory)}
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
@@ -63,7 +69,7 @@ class Component:
         entry = cls._without_leftovers(entry, keys)
         values = read_keys(entry, keys, name, {"type"})
         require(entry, cls.common_keys(), values, f"`{entry.key}`")
-        common = {key: values.pop(key) for key in cls.common_keys() if key in values}
+        common = {key: values.pop(key) for key in cls.shared_keys(factory) if key in values}
         return cls(type=name, factory=factory, arguments=values, entry=entry, **common)
 
     @classmethod
@@ -196,5 +202,5 @@ class Component:
                 values[name] = plain(self.arguments[name])
             elif name not in self.inferred:
                 values[name] = key.written_default()
-        values |= {name: plain(getattr(self, name)) for name in self.common_keys()}
+        values |= {name: plain(getattr(self, name)) for name in self.shared_keys(self.factory)}
         return {name: value for name, value in values.items() if value is not None}

@@ -17,6 +17,8 @@ from mstrain.config.located import Entry
 from mstrain.config.suggestions import advice
 from mstrain.config.value_types import FloatName, Form, Schema, read_as, schema_of
 from mstrain.core.registry import registered
+from mstrain.models.published.files import is_folder
+from mstrain.models.published.network import ModelName
 from mstrain.nn import BCEWithLogitsLoss, Cell, CrossEntropyLoss
 from mstrain.nn.initializers import Init
 
@@ -60,6 +62,12 @@ def _read_name(entry: Entry) -> str:
     return name
 
 
+def _read_model(entry: Entry) -> str:
+    """A path that holds from any folder, or a Hugging Face name as it is."""
+    word = entry.word(_MODEL_SCHEMA["title"])
+    return str(entry.path()) if is_folder(word, entry.location.folder) else word
+
+
 def _read_layers(entry: Entry) -> tuple[CellSpec, ...]:
     if not isinstance(entry.value, list) or not entry.value:
         raise entry.mismatch("a list of at least one cell")
@@ -72,6 +80,7 @@ def _read_layers(entry: Entry) -> tuple[CellSpec, ...]:
 
 
 _NAME_SCHEMA: Schema = {"type": ["string", "number"], "title": "a name"}
+_MODEL_SCHEMA: Schema = {"type": "string", "title": "a folder or a Hugging Face name"}
 _NAME = Form(_read_name, lambda: _NAME_SCHEMA)
 _REFERENCES = Form(
     _read_references,
@@ -269,3 +278,4 @@ def _check_wiring(spec: CellSpec, sequential: Sequential) -> None:
 
 FORMS_BY_TYPE[Cell] = FORMS_BY_TYPE[Cell | None] = CellSpec.form()
 FORMS_BY_TYPE[Init] = FORMS_BY_TYPE[Init | None] = INITIALIZER
+FORMS_BY_TYPE[ModelName] = Form(_read_model, lambda: _MODEL_SCHEMA)

@@ -8,8 +8,8 @@ import numpy as np
 
 from mstrain.core.dtypes import SUPPORTED, Array
 from mstrain.errors import UsageError
-from mstrain.interchange import hub
 from mstrain.interchange.mindspore_ckpt import Stored, read_ckpt, write_ckpt
+from mstrain.system import hub
 from mstrain.system.files import replacing
 
 _TEXT_PREFIX = "text."

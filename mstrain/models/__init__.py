@@ -8,6 +8,7 @@
 from mstrain.models.lenet import LeNet5
 from mstrain.models.mobilenet import MobileNetV2
 from mstrain.models.perceptron import MLP
+from mstrain.models.published.network import Pretrained
 from mstrain.models.resnet import ResNet18, ResNet20, ResNet50
 from mstrain.models.transformer import GPT
 from mstrain.models.unet import UNet
@@ -16,9 +17,20 @@ gpt = GPT
 lenet5 = LeNet5
 mlp = MLP
 mobilenet_v2 = MobileNetV2
+pretrained = Pretrained
 resnet18 = ResNet18
 resnet20 = ResNet20
 resnet50 = ResNet50
 unet = UNet
 
-__all__ = ["gpt", "lenet5", "mlp", "mobilenet_v2", "resnet18", "resnet20", "resnet50", "unet"]
+__all__ = [
+    "gpt",
+    "lenet5",
+    "mlp",
+    "mobilenet_v2",
+    "pretrained",
+    "resnet18",
+    "resnet20",
+    "resnet50",
+    "unet",
+]

@@ -1,6 +1,7 @@
 """Detect that a network is too large before its weights fill the memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,6 +24,17 @@ class _Tally:
 
 
 _tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
+_unset = ContextVar("unset", default=False)
+
+
+@contextmanager
+def unset_weights() -> Iterator[None]:
+    """New weights in the block are zeros that take no memory, for a file to replace."""
+    token = _unset.set(True)
+    try:
+        yield
+    finally:
+        _unset.reset(token)
 
 
 def within_memory(build: Callable[[], Built]) -> Built:
@@ -37,6 +49,8 @@ def within_memory(build: Callable[[], Built]) -> Built:
 
 def only_measured(size: int) -> bool:
     """Count a new weight of `size` bytes, and tell whether it needs no values."""
+    if _unset.get():
+        return True
     if (tally := _tally.get()) is None:
         return False
     tally.weights += size

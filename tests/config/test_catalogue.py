@@ -46,7 +46,7 @@ def validator():
     return Draft202012Validator(json_schema())
 
 
-@pytest.mark.parametrize("name", registered("cell"))
+@pytest.mark.parametrize("name", [name for name in registered("cell") if name != "pretrained"])
 def test_every_cell_and_model_builds(name, validator):
     data, keys = NEEDS.get(name, (IMAGES, ""))
     head = "Dense" if data == TOKENS else "Flatten, Dense"

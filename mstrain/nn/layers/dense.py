@@ -24,6 +24,8 @@ class Dense(Cell):
     """
 
     favours_half = True
+    adapter: Cell | None = None
+    """Its result for x is added before the activation. `add_lora` sets it."""
 
     def __init__(
         self,
@@ -51,6 +53,8 @@ class Dense(Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         y = ops.dense(x, self.weight, self.bias)
+        if self.adapter is not None:
+            y = y + self.adapter(x)
         return y if self.activation is None else self.activation(y)
 
     def extend_repr(self) -> str:

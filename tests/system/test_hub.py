@@ -10,7 +10,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 from mstrain.errors import RunError, UsageError
-from mstrain.interchange.hub import MissingFileError, fetch
+from mstrain.system.hub import MissingFileError, fetch
 
 COMMIT, XET_HASH, CONTENT = "c0" * 20, "e7" * 32, b"weights" * 100
 ANSWERS = {

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import cache
 from pathlib import Path
 
 from mstrain.errors import MstrainError, RunError, UsageError
@@ -10,7 +11,7 @@ WEIGHTS_FILE = "model.safetensors"
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".npz", ".onnx")
-_SHA256 = re.compile("[0-9a-f]{64}")
+_SHA256, _COMMIT = re.compile("[0-9a-f]{64}"), re.compile("[0-9a-f]{40}")
 
 
 class MissingFileError(UsageError):
@@ -32,10 +33,13 @@ def fetch(name: str, file: str = WEIGHTS_FILE, revision: str | None = None) -> P
 
     The path is `.../snapshots/COMMIT/file`, so the files of one revision share a folder.
     """
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        path = Path(hf_hub_download(name, file, revision=revision))
+        # A commit never changes, so what the cache knows of it, even a file's absence, holds.
+        is_pinned = _COMMIT.fullmatch(revision or "") is not None
+        known = is_pinned and try_to_load_from_cache(name, file, revision=revision) is not None
+        path = Path(hf_hub_download(name, file, revision=revision, local_files_only=known))
     except Exception as error:  # the HTTP client and Xet raise errors of their own
         raise _explained(error, name, file, revision) from None
     _verify(path, name)
@@ -84,9 +88,18 @@ def _verify(path: Path, name: str) -> None:
     The snapshot links to a blob of that name. The blob may link on to a file that is named by its
     Xet hash, which looks like a SHA-256 and is not one. Without links there is no checksum.
     """
-    if path.is_symlink() and _SHA256.fullmatch(published := path.readlink().name):
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != published:
-                raise RunError(
-                    f"the download of {name} is damaged; delete {path.resolve()} and try again"
-                )
+    published = path.readlink().name if path.is_symlink() else ""
+    if _SHA256.fullmatch(published) and sha256_of(path) != published:
+        raise RunError(f"the download of {name} is damaged; delete {path.resolve()} and try again")
+
+
+def sha256_of(path: Path) -> str:
+    """A file that has not changed is read once in a process."""
+    status = path.stat()
+    return _sha256(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@cache
+def _sha256(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

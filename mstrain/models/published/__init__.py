@@ -1,0 +1,1 @@
+"""Models in Hugging Face's format: their files, blocks, weights' names and tokenizers."""

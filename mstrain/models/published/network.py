@@ -1,0 +1,237 @@
+"""The `pretrained` network: a published body, and its own head or one for the task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, TypeAlias, cast
+
+from annotated_types import Gt
+
+from mstrain import ops
+from mstrain.core import Parameter, Tensor, int32, register
+from mstrain.core.dtypes import Array, bfloat16, float32, widened
+from mstrain.errors import UsageError
+from mstrain.models.cache import Past
+from mstrain.models.published import files
+from mstrain.models.published.architecture import Architecture, Settings
+from mstrain.models.published.blocks import Block
+from mstrain.models.published.bodies import TextBody
+from mstrain.models.published.families import family_of
+from mstrain.models.published.families.base import Purpose
+from mstrain.models.published.files import Description, Repository
+from mstrain.models.published.heads import Classifier, ClassifierStyle, MaskedWords, Vocabulary
+from mstrain.models.published.weights import StoredWeights, Weight, published_weights
+from mstrain.nn.cell import Cell
+from mstrain.nn.weight_budget import unset_weights
+
+ModelName: TypeAlias = Annotated[str, "a folder or a Hugging Face name"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run wants of a model."""
+
+    model: Description
+    purpose: Purpose
+    outputs: int = 0
+    class_names: Sequence[str] = ()
+
+
+def describe(name: str, revision: str | None = None, max_length: int | None = None) -> Description:
+    """Fetch what it takes to build the model and to prepare its inputs, but no weights."""
+    repository = Repository.find(name, revision)
+    model = Description(repository.name, repository.revision, repository.texts(files.CONFIG))
+    settings = Settings(model.json(files.CONFIG))
+    with _loading(model):
+        others = files.FOR_TEXT if family_of(settings).takes_text else files.FOR_IMAGES
+    return replace(model, files={**model.files, **repository.texts(*others)}, max_length=max_length)
+
+
+def design_of(model: Description) -> Architecture:
+    """Return the architecture of a model that takes text."""
+    settings = Settings(model.json(files.CONFIG))
+    with _loading(model):
+        if (read := family_of(settings).text_design) is None:
+            raise UsageError("it takes images, and the data is text; use `image_folder`")
+        return read(settings)
+
+
+@register("pretrained")
+class Pretrained(Cell):
+    """A Hugging Face model with its weights, from its `name` on the Hub or from a folder.
+
+    In a config it gets a head for the task, and the data is prepared in the model's own way, in
+    texts of up to `max_length` tokens. From Python it has the head that it was published with:
+    `cell(ids, mask)` or `cell(pixels)` gives logits or, without a head, the last hidden state.
+    """
+
+    claimed_keys: ClassVar = ("name",)
+
+    def __init__(
+        self,
+        name: ModelName,
+        revision: str | None = None,
+        max_length: Annotated[int, Gt(1)] | None = None,
+    ) -> None:
+        super().__init__()
+        self._build(describe(name, revision, max_length), None)
+        self.load()
+
+    @classmethod
+    def for_job(cls, job: Job) -> Pretrained:
+        """Return the network with the job's head. Its weights wait for `load`, or for a run's."""
+        network = cls.__new__(cls)
+        network._build(job.model, job)
+        return network
+
+    def _build(self, model: Description, job: Job | None) -> None:
+        self.model, self.is_as_published = model, job is None
+        settings = Settings(model.json(files.CONFIG))
+        with _loading(model):
+            self.family = family_of(settings)
+            self.job = job or self._published_job(settings)
+            with unset_weights():
+                self.body = self.family.new_body(settings)
+            self.head = self._head(settings)
+
+    def construct(
+        self,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        types: Tensor | None = None,
+        segments: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Any:
+        purpose = self.job.purpose
+        inputs = (ids, mask, types, segments, positions) if self.family.takes_text else (ids,)
+        x = self.body(*inputs, pooled=purpose == "sample")
+        if self.head is None:
+            return x
+        if purpose in ("masked", "next"):
+            return self.head(x, self.text.tokens.embedding_table)
+        return self.head(x)[..., 0] if purpose == "span" else self.head(x)
+
+    def embed(self, ids: Tensor, mask: Tensor | None = None, *others: Tensor | None) -> Any:
+        """Return each sample's vector: the mean of a text's tokens, or a pooled image."""
+        if not self.family.takes_text:
+            return self.body(ids, pooled=True)
+        x = self.body(ids, mask, *others)
+        is_real = (ops.ones_like(ids) if mask is None else mask).unsqueeze(-1) != 0
+        total = ops.where(is_real, x.astype(widened(x.dtype)), 0).sum(1)
+        return total / ops.maximum(is_real.astype(int32).sum(1), 1)
+
+    # As a language model
+
+    @property
+    def text(self) -> TextBody:
+        assert isinstance(self.body, TextBody)
+        return self.body
+
+    def token_loss(self, *inputs: Tensor | None, labels: Tensor, per_token: bool = False) -> Any:
+        """See `Vocabulary`."""
+        assert self.head is not None
+        return self.head(self.text(*inputs), self.text.tokens.embedding_table, labels, per_token)
+
+    def new_cache(self, places: int) -> list[Past]:
+        blocks = cast("Iterable[Block]", self.text.blocks)
+        return [Past.empty(places, x.attention.key_heads, x.attention.features) for x in blocks]
+
+    def next_logits(self, ids: Tensor, cache: list[Past], last: Tensor) -> Any:
+        assert self.head is not None
+        positions = ops.arange(ids.shape[1], dtype=int32).reshape(1, -1) + cache[0].length
+        x = self.text(ids, positions=positions, cache=cache)
+        return self.head(ops.gather(x, last.reshape(1), 1), self.text.tokens.embedding_table)
+
+    # Weights
+
+    def weights(self) -> list[Weight]:
+        return list(published_weights(self.family, self.body, self.head, self.job.purpose))
+
+    def load(self, repository: Repository | None = None) -> None:
+        """Read the published weights.
+
+        Frozen matrices that are stored in bfloat16 stay so, at half the memory and no loss.
+        """
+        with _loading(self.model):
+            paths = (repository or self.model.repository).weights()
+            stored, new = StoredWeights(paths, self.family.prefix), set()
+            if isinstance(self.head, Classifier) and not self.is_as_published:
+                new = set(self.head.get_parameters())
+            for weight in self.weights():
+                if weight.parameter in new:
+                    self._load_into_classifier(stored, weight)
+                else:
+                    _assign(weight, stored.read(weight))
+            stored.check_blocks_are_read()
+
+    def _load_into_classifier(self, stored: StoredWeights, weight: Weight) -> None:
+        """What the file has of the head is taken, but its outputs only for the same classes."""
+        assert isinstance(self.head, Classifier)
+        if weight.name in stored and weight.owner is not self.head.output:
+            _assign(weight, stored.read(weight))
+        elif weight.owner is self.head.output and (rows := self.kept_outputs()):
+            _assign(weight, stored.read(weight)[rows])
+
+    def kept_outputs(self) -> list[int] | None:
+        """Return the published head's output for each class, if it has just the job's classes."""
+        settings = Settings(self.model.json(files.CONFIG))
+        if self.family.classes[self.job.purpose] not in settings.get("architectures", ()):
+            return None
+        theirs = {name.casefold(): row for row, name in enumerate(_class_names(settings))}
+        ours = [name.casefold() for name in self.job.class_names]
+        return [theirs[name] for name in ours] if sorted(ours) == sorted(theirs) else None
+
+    def _published_job(self, settings: Settings) -> Job:
+        purposes: dict[str, Purpose] = {name: key for key, name in self.family.classes.items()}
+        if "BertForMaskedLM" in purposes:
+            purposes["BertForPreTraining"] = "masked"
+        names = settings.get("architectures") or [self.family.classes["features"]]
+        if not isinstance(names, list) or (purpose := purposes.get(str(names[0]))) is None:
+            raise settings.lacking("architectures", ", ".join(purposes))
+        classes = _class_names(settings)
+        return Job(self.model, purpose, len(classes), classes)
+
+    def _head(self, settings: Settings) -> Cell | None:
+        purpose, body = self.job.purpose, self.body
+        if purpose not in self.family.classes:
+            kind = settings.get("model_type")
+            raise UsageError(f"a {kind} cannot predict the next token; use a gpt2, llama or qwen2")
+        is_tied = bool(settings.get("tie_word_embeddings", self.family.ties_by_default))
+        if purpose == "features":
+            return None
+        if purpose in ("masked", "next"):
+            with unset_weights():
+                return (MaskedWords if purpose == "masked" else Vocabulary)(
+                    self.text.design, is_tied
+                )
+        style = self.family.classifier(settings) if purpose == "sample" else ClassifierStyle()
+        return Classifier(body.width, self.job.outputs, style)
+
+
+def _class_names(settings: Settings) -> list[str]:
+    names = settings.get("id2label")
+    if isinstance(names, dict):
+        return [str(names.get(str(row))) for row in range(len(names))]
+    return [f"LABEL_{row}" for row in range(settings.count("num_labels", 2, 1 << 20))]
+
+
+def _assign(weight: Weight, values: Array) -> None:
+    old = weight.parameter
+    if values.shape != old.shape:
+        raise UsageError(
+            f"its `{weight.name}` has shape {values.shape}, but its config implies {old.shape}"
+        )
+    if values.dtype == bfloat16 and values.ndim == 2 and not old.requires_grad:
+        setattr(weight.owner, weight.attribute, Parameter(Tensor.wrap(values), old.name, False))
+    else:
+        old.set_data(Tensor.wrap(values.astype(float32, order="C", copy=False)))
+
+
+@contextmanager
+def _loading(model: Description) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"cannot load {model.name}: {error}") from None
