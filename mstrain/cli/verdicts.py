@@ -13,7 +13,7 @@ from rich.text import Text
 from mstrain.cli.terminal import console, counted, literal, table
 from mstrain.parity.checks.fp16_range import RangeProblem
 from mstrain.parity.checks.tensors import PHASES, Check
-from mstrain.parity.comparison import Progress
+from mstrain.parity.comparison import StepCallback
 from mstrain.parity.sweep.cases import Case
 from mstrain.parity.verdict import Divergence, Verdict
 
@@ -28,7 +28,7 @@ CHECKS_IN_WORDS = {
 
 
 @contextmanager
-def watching_steps(case: Case) -> Iterator[Progress]:
+def watching_steps(case: Case) -> Iterator[StepCallback]:
     output = console(stderr=True)
     with Live(console=output, auto_refresh=False, transient=True) as live:
 

@@ -26,7 +26,7 @@ from mstrain.parity.checks.per_cell import check_cells, first_excused, without_s
 from mstrain.parity.checks.tensors import PHASES, Check, Judge, Site
 from mstrain.parity.checks.tolerances import Tolerances
 from mstrain.parity.kinds import KINDS, CannotCompareError, Kind, with_default_amp
-from mstrain.parity.sides import Outcome, Side, State, Task
+from mstrain.parity.sides import Side, State, StepInput, StepOutput
 from mstrain.parity.verdict import Divergence, Verdict
 from mstrain.train.build.experiment import configured, load_data
 from mstrain.train.build.shape_inference import probe
@@ -35,7 +35,7 @@ from mstrain.train.parallel import needs_launch, on_new_ranks, ranks_of
 DEFAULT_STEPS = 5
 MOST_SETTLING_STEPS = 200
 
-Progress = Callable[[int, int], None]
+StepCallback = Callable[[int, int], None]
 """Is told, before each step, its number and how many there are."""
 
 
@@ -44,7 +44,7 @@ def compare(
     config: Config,
     steps: int | None = None,
     tolerances: Tolerances | None = None,
-    progress: Progress | None = None,
+    progress: StepCallback | None = None,
 ) -> Verdict:
     """Raises CannotCompareError if one of the sides cannot run here."""
     progress, tested = progress or (lambda step, steps: None), kind.tested.adapt(config)
@@ -64,7 +64,7 @@ def compare(
 
 
 def _compare_as_rank(
-    name: str, steps: int | None, tolerances: Tolerances | None, config: Config, tell: Progress
+    name: str, steps: int | None, tolerances: Tolerances | None, config: Config, tell: StepCallback
 ) -> Verdict:
     return compare(KINDS[name], config, steps, tolerances, tell)
 
@@ -86,7 +86,7 @@ class _Comparison:
         self._trusted = Side(kind.trusted, kind.trusted.adapt(config), dataset)
         self._names = self.tested.name, self._trusted.name
         self._recorder = Recorder(self.tested)
-        self._verdict = Verdict(kind.name, self._names, self.tested.anatomy.infos, notes=notes)
+        self._verdict = Verdict(kind.name, self._names, self.tested.site_names.infos, notes=notes)
         self._first_overflow: Divergence | None = None
         self._excused: Site | None = None
         self._was_lowered = False
@@ -95,24 +95,24 @@ class _Comparison:
             self._checks_slope = False
             notes.append("A cell sets surrogate_gradient, so no finite difference was taken.")
 
-    def run(self, steps: int, progress: Progress) -> Verdict:
+    def run(self, steps: int, progress: StepCallback) -> Verdict:
         verdict = self._verdict
         # A variable that only one side has stays unchanged on the other, and so shows.
         initial = self._trusted.initial_state | self.tested.initial_state
-        first = Task(initial, next(batches_of(self.tested, 1)))
+        first = StepInput(initial, next(batches_of(self.tested, 1)))
         progress(1, steps)
         state = start = self._settled(first)
         for verdict.steps, batch in enumerate(batches_of(self.tested, steps), 1):
             if verdict.steps > 1:
                 progress(verdict.steps, steps)
-            task = Task(state, batch)
-            real = self.tested.run(task)
+            given = StepInput(state, batch)
+            real = self.tested.run(given)
             verdict.updated |= self._updates_weights(real)
             verdict.divergence = (
                 self._compare(real)
-                or (self._compare_slope(task) if verdict.steps in (1, steps) else None)
+                or (self._compare_slope(given) if verdict.steps in (1, steps) else None)
                 or (self._compare_skipping(first) if verdict.steps == 1 else None)
-                or (None if real.skipped else self._compare_evaluation(task))
+                or (None if real.skipped else self._compare_evaluation(given))
             )
             if verdict.divergence:
                 break
@@ -128,24 +128,24 @@ class _Comparison:
             verdict.notes.append(self._kind.blind_spot)
         return verdict
 
-    def _settled(self, task: Task) -> State:
+    def _settled(self, given: StepInput) -> State:
         """The first state, with a dynamic loss scale lowered until the first batch fits."""
-        state, site = task.state, self.tested.loss_scale()
+        state, site = given.state, self.tested.loss_scale()
         for _ in range(MOST_SETTLING_STEPS if site else 0):
             assert site is not None
-            scale = self.tested.run(task._replace(state=state)).state[site]
+            scale = self.tested.run(given._replace(state=state)).state[site]
             if scale >= state[site]:
                 break
             state = state | {site: scale}
-        self._was_lowered = state is not task.state
+        self._was_lowered = state is not given.state
         if site and self._was_lowered:
             self._verdict.notes.append(f"The loss scale settled at {state[site]:g} before step 1.")
         return state
 
-    def _compare(self, real: Outcome) -> Divergence | None:
-        recording = self._recorder.record(real.task)
+    def _compare(self, real: StepOutput) -> Divergence | None:
+        recording = self._recorder.record(real.given)
         precision = recording.precision or float32
-        if self._judge.mixed and real.task.training:
+        if self._judge.mixed and real.given.training:
             self._note_ranges(recording)
         return (
             self._compare_cells(recording)
@@ -153,8 +153,8 @@ class _Comparison:
             or self._compare_whole(real, precision)
         )
 
-    def _compare_evaluation(self, task: Task) -> Divergence | None:
-        return self._compare(self.tested.run(task._replace(training=False)))
+    def _compare_evaluation(self, given: StepInput) -> Divergence | None:
+        return self._compare(self.tested.run(given._replace(training=False)))
 
     def _compare_cells(self, recording: Recording) -> Divergence | None:
         checks = check_cells(self._trusted, recording, self._judge)
@@ -171,9 +171,9 @@ class _Comparison:
         return self._divergence(first) if first else None
 
     def _compare_fusion(
-        self, real: Outcome, recording: Recording, precision: DType
+        self, real: StepOutput, recording: Recording, precision: DType
     ) -> Divergence | None:
-        if self.tested.config.mode != "graph" or not real.task.training:
+        if self.tested.config.mode != "graph" or not real.given.training:
             return None
         rival = whole_step.own_taps(self._recorder, precision)
         judge = self._judge._replace(mixed=False)
@@ -187,28 +187,28 @@ class _Comparison:
         names = self.tested.name, "cell by cell"
         return Divergence(self._verdict.steps, failure, names, cause)
 
-    def _compare_whole(self, real: Outcome, precision: DType) -> Divergence | None:
+    def _compare_whole(self, real: StepOutput, precision: DType) -> Divergence | None:
         if self._judge.mixed and real.skipped:  # float32 has no reason to skip
             return None
         rival = whole_step.other_side(self._trusted, precision)
-        theirs = self._trusted.run(real.task)
+        theirs = self._trusted.run(real.given)
         checks = whole_step.check_whole(self.tested, real, rival, theirs, precision, self._judge)
         self._verdict.add(checks)
         failure = whole_step.first_failure(self.tested, checks)
         # Where one cell's result is mostly rounding, what follows it is only the symptom.
         return self._divergence(failure)._replace(cause=self._excused) if failure else None
 
-    def _compare_skipping(self, first: Task) -> Divergence | None:
+    def _compare_skipping(self, first: StepInput) -> Divergence | None:
         """The step that the first loss scale made overflow: both sides must skip it alike."""
         if not self._was_lowered:
             return None
         precision = self._recorder.record(first).precision or float32
         return self._compare_whole(self.tested.run(first), precision)
 
-    def _compare_slope(self, task: Task) -> Divergence | None:
+    def _compare_slope(self, given: StepInput) -> Divergence | None:
         if not self._checks_slope:
             return None
-        check = check_slope(self._trusted, task, self._judge.tolerances)
+        check = check_slope(self._trusted, given, self._judge.tolerances)
         self._verdict.add([check])
         names = "gradient", "finite difference"
         return None if check.passed else Divergence(self._verdict.steps, check, names)
@@ -216,21 +216,21 @@ class _Comparison:
     def _divergence(self, check: Check) -> Divergence:
         return Divergence(self._verdict.steps, check, self._names)
 
-    def _updates_weights(self, outcome: Outcome) -> bool:
-        before, after = outcome.task.state, outcome.state
-        return any(np.any(before[site] != after[site]) for site in self.tested.anatomy.trained)
+    def _updates_weights(self, outcome: StepOutput) -> bool:
+        before, after = outcome.given.state, outcome.state
+        return any(np.any(before[site] != after[site]) for site in self.tested.site_names.trained)
 
     def _note_ranges(self, recording: Recording) -> None:
-        task, site = recording.outcome.task, self.tested.loss_scale()
-        full = record_eagerly(self._trusted, task).readings
-        scale = float(task.state[site]) if site else 1.0
+        given, site = recording.outcome.given, self.tested.loss_scale()
+        full = record_eagerly(self._trusted, given).readings
+        scale = float(given.state[site]) if site else 1.0
         for problem in range_problems(recording.readings, full, scale):
             self._verdict.ranges.setdefault((problem.cell, problem.problem), problem)
 
     def _run_freely(self, side: Side, start: State) -> FreeRun:
         verdict = self._verdict
         if not verdict.passed:  # it may have ended before this side compiled its step
-            side.run(Task(start, next(batches_of(side, 1))))
+            side.run(StepInput(start, next(batches_of(side, 1))))
         run = run_freely(side, start, verdict.steps)
         verdict.losses[side.name], verdict.step_ms[side.name] = run.losses, run.step_ms
         return run

@@ -15,7 +15,7 @@ from mstrain.core.executor import Executor, ReferenceExecutor
 from mstrain.data import Dataset
 from mstrain.data.batches import Batch
 from mstrain.parity.capture.hooks import LOSS, OPTIMIZER, Hooks
-from mstrain.parity.capture.site_names import NETWORK, Anatomy
+from mstrain.parity.capture.site_names import NETWORK, SiteNames
 from mstrain.parity.checks.tensors import Reading, Readings, Site
 from mstrain.parity.checks.tolerances import LAST_PLACE, narrowest
 from mstrain.parity.kinds import Setup
@@ -31,7 +31,7 @@ LOSS_SITE = Site("forward", LOSS, "loss of the step")
 OVERFLOW_SITE = Site("gradient", OPTIMIZER, "overflow")
 
 
-class Task(NamedTuple):
+class StepInput(NamedTuple):
     """What both sides are given."""
 
     state: State
@@ -39,8 +39,8 @@ class Task(NamedTuple):
     training: bool = True
 
 
-class Outcome(NamedTuple):
-    task: Task
+class StepOutput(NamedTuple):
+    given: StepInput
     results: list[Array]
     state: State
     skipped: bool
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     def readings(self, precision_of: Callable[[Site], DType | None]) -> Readings:
         """The results and the changes of the variables, each at least as coarse as is asked."""
         sites = [LOSS_SITE, OVERFLOW_SITE]
-        if not self.task.training:
+        if not self.given.training:
             sites = [Site("eval", NETWORK, f"result {n}") for n in range(len(self.results))]
         readings = {}
         for site, values in (*zip(sites, self.results, strict=False), *self.state.items()):
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
                 readings[site] = Reading(values, None)
                 continue
             precision = narrowest(values.dtype, precision_of(site))
-            before = self.task.state.get(site)
+            before = self.given.state.get(site)
             readings[site] = (
                 Reading(values, precision) if before is None else _change(before, values, precision)
             )
@@ -71,7 +71,7 @@ class Side:
             self.experiment = assemble(config, dataset)
             if setup.in_float32:
                 self.experiment.objective.to_float(float32)
-            self.anatomy = Anatomy(self.experiment)
+            self.site_names = SiteNames(self.experiment)
             self.initial_state = self.state()
 
     @contextmanager
@@ -86,47 +86,51 @@ class Side:
                 executor.install(own)
 
     def state(self) -> State:
-        return {site: variable.asnumpy() for site, variable in self.anatomy.variables.items()}
+        return {site: variable.asnumpy() for site, variable in self.site_names.variables.items()}
 
     def restore(self, state: State) -> None:
-        for site, variable in self.anatomy.variables.items():
+        for site, variable in self.site_names.variables.items():
             variable.set_data(Tensor.wrap(state[site]))
 
     def loss_scale(self) -> Site | None:
         scale = getattr(self.experiment.step, "scale_sense", None)
-        return next((site for site, each in self.anatomy.variables.items() if each is scale), None)
+        return next(
+            (site for site, each in self.site_names.variables.items() if each is scale), None
+        )
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, given: StepInput) -> StepOutput:
         """Take the step, or evaluate, through the very programs that a run uses."""
         objective = self.experiment.objective
 
         def work(*whole: Tensor) -> Any:
             batch = own_part(whole)
-            if task.training:
+            if given.training:
                 return self.experiment.step(*batch)
             if objective.criterion is None:
                 return objective(*batch)
             return objective.predictor(*objective.inputs(batch))
 
-        return self.perform(task, work)
+        return self.perform(given, work)
 
-    def run_hooked(self, task: Task, hooks: Hooks, computing: Executor | None = None) -> Outcome:
+    def run_hooked(
+        self, given: StepInput, hooks: Hooks, computing: Executor | None = None
+    ) -> StepOutput:
         """Operation by operation, in any mode."""
-        return self.perform(task, lambda *batch: self.through(hooks, task, *batch), computing)
+        return self.perform(given, lambda *batch: self.through(hooks, given, *batch), computing)
 
-    def through(self, hooks: Hooks, task: Task, *batch: Tensor) -> Any:
+    def through(self, hooks: Hooks, given: StepInput, *batch: Tensor) -> Any:
         with hooks.watching():
-            return (self.experiment.step if task.training else self.experiment.objective)(*batch)
+            return (self.experiment.step if given.training else self.experiment.objective)(*batch)
 
     def perform(
-        self, task: Task, work: Callable[..., Any], computing: Executor | None = None
-    ) -> Outcome:
-        with self.active(computing), self._in_mode(task.training):
-            self.restore(task.state)
-            results = [tensor.asnumpy() for tensor in tensors_in(work(*task.batch))]
-            overflowed = task.training and len(results) > 1 and bool(results[1])
+        self, given: StepInput, work: Callable[..., Any], computing: Executor | None = None
+    ) -> StepOutput:
+        with self.active(computing), self._in_mode(given.training):
+            self.restore(given.state)
+            results = [tensor.asnumpy() for tensor in tensors_in(work(*given.batch))]
+            overflowed = given.training and len(results) > 1 and bool(results[1])
             skipped = overflowed and self.experiment.skips_overflows
-            return Outcome(task, results, task.state | self.state(), skipped)
+            return StepOutput(given, results, given.state | self.state(), skipped)
 
     @contextmanager
     def _in_mode(self, training: bool) -> Iterator[None]:

@@ -11,7 +11,7 @@ from mstrain.core.graph import Node
 from mstrain.parity.capture.hooks import Decision, Hooks
 from mstrain.parity.checks.tensors import Reading, Readings, Site
 from mstrain.parity.checks.tolerances import narrowest
-from mstrain.parity.sides import Outcome, Side, Task
+from mstrain.parity.sides import Side, StepInput, StepOutput
 from mstrain.runtime.graph_cache import GraphCache
 
 
@@ -19,7 +19,7 @@ class Recording(NamedTuple):
     readings: Readings
     """In the order in which they were computed."""
     decisions: dict[Decision, list[Array]]
-    outcome: Outcome
+    outcome: StepOutput
 
     @property
     def precision(self) -> DType | None:
@@ -50,7 +50,7 @@ class RecordingHooks(Hooks):
         if self._only is None:
             self._operands[decision] = list(map(self._kept, operands))
 
-    def recording_of(self, outcome: Outcome, computed: Sequence[Tensor] = ()) -> Recording:
+    def recording_of(self, outcome: StepOutput, computed: Sequence[Tensor] = ()) -> Recording:
         """`computed` has the values of `nodes`."""
         arrays = dict(zip(self.nodes, (tensor.array() for tensor in computed), strict=True))
 
@@ -69,9 +69,9 @@ class RecordingHooks(Hooks):
         return tensor
 
 
-def record_eagerly(side: Side, task: Task) -> Recording:
-    hooks = RecordingHooks(side.anatomy.weights, task.training)
-    return hooks.recording_of(side.run_hooked(task, hooks))
+def record_eagerly(side: Side, given: StepInput) -> Recording:
+    hooks = RecordingHooks(side.site_names.weights, given.training)
+    return hooks.recording_of(side.run_hooked(given, hooks))
 
 
 class Recorder:
@@ -81,23 +81,23 @@ class Recorder:
         self._side, self._only = side, only
         self._graphs = GraphCache()
 
-    def record(self, task: Task) -> Recording:
+    def record(self, given: StepInput) -> Recording:
         side, only = self._side, self._only
         if side.config.mode != "graph":
-            return record_eagerly(side, task)
+            return record_eagerly(side, given)
         taken: list[tuple[RecordingHooks, Sequence[Tensor]]] = []
 
         def traced(*batch: Tensor) -> tuple[Any, list[Tensor], RecordingHooks]:
-            hooks = RecordingHooks(side.anatomy.weights, task.training, only)
+            hooks = RecordingHooks(side.site_names.weights, given.training, only)
             hooks.nodes.update((each.node, None) for each in batch if each.node is not None)
-            result = side.through(hooks, task, *batch)
+            result = side.through(hooks, given, *batch)
             return result, list(map(Tensor.wrap, hooks.nodes))[len(batch) :], hooks
 
         def compiled(*batch: Tensor) -> Any:
-            result, computed, hooks = self._graphs.call(traced, batch, {}, tag=task.training)
+            result, computed, hooks = self._graphs.call(traced, batch, {}, tag=given.training)
             taken.append((hooks, [*batch, *computed]))
             return result
 
-        outcome = side.perform(task, compiled)
+        outcome = side.perform(given, compiled)
         hooks, computed = taken.pop()
         return hooks.recording_of(outcome, computed)

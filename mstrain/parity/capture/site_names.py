@@ -21,7 +21,7 @@ class CellInfo(NamedTuple):
     """For a plugin's cell, the line at which its code starts."""
 
 
-class Anatomy:
+class SiteNames:
     """Names the parts of an experiment, and tells each cell its name for the hooks."""
 
     def __init__(self, experiment: Experiment) -> None:

@@ -42,7 +42,7 @@ def run_freely(side: Side, start: State, steps: int) -> FreeRun:
 def weight_drift(side: Side, first: State, second: State) -> float:
     """The distance between all weights, as a share of their norm."""
     apart = whole = 0.0
-    for site in side.anatomy.trained:
+    for site in side.site_names.trained:
         ours, theirs = first[site].astype(np.float64), second[site].astype(np.float64)
         apart, whole = apart + np.square(ours - theirs).sum(), whole + np.square(theirs).sum()
     return sqrt(apart / (whole or 1))

@@ -20,7 +20,7 @@ from mstrain.parity.capture.hooks import Hooks
 from mstrain.parity.capture.site_names import NETWORK
 from mstrain.parity.checks.tensors import Check, Site
 from mstrain.parity.checks.tolerances import Tolerances
-from mstrain.parity.sides import Side, Task
+from mstrain.parity.sides import Side, StepInput
 
 SLOPE_RTOL = 1e-6
 STEP_SIZES = (1e-6, 1e-7, 1e-8, 1e-9, 1e-10)
@@ -33,20 +33,22 @@ Shifts = Mapping[Parameter | Site, Array]
 
 def has_surrogate_gradient(side: Side) -> bool:
     """Whether a cell says that its gradient is, on purpose, not its derivative."""
-    return any(getattr(cell, "surrogate_gradient", False) for cell in side.anatomy.cells.values())
+    return any(
+        getattr(cell, "surrogate_gradient", False) for cell in side.site_names.cells.values()
+    )
 
 
-def check_slope(side: Side, task: Task, tolerances: Tolerances) -> Check:
+def check_slope(side: Side, given: StepInput, tolerances: Tolerances) -> Check:
     """One direction through all weights. If that fails, the first tensor that fails by itself."""
     with side.active(_Unrounded()):
-        slopes = _Slopes(side, task, tolerances)
+        slopes = _Slopes(side, given, tolerances)
         overall = slopes.check(Site("gradient", NETWORK, "all weights"), slopes.weight_gradients)
         if overall.passed:
             return overall
         suspects: list[tuple[Site, Shifts]] = [
             (site, {site.of: values}) for site, values in slopes.gradients.items() if site.of
         ]
-        for weight, site in side.anatomy.weights.items():
+        for weight, site in side.site_names.weights.items():
             suspects.append((site, {weight: slopes.weight_gradients[weight]}))
         checks = (slopes.check(site, gradients) for site, gradients in suspects)
         return next((check for check in checks if not check.passed), overall)
@@ -80,21 +82,21 @@ class _Shifting(Hooks):
 
 
 class _Slopes:
-    def __init__(self, side: Side, task: Task, tolerances: Tolerances) -> None:
-        self._side, self._task, self._tolerances = side, task, tolerances
+    def __init__(self, side: Side, given: StepInput, tolerances: Tolerances) -> None:
+        self._side, self._given, self._tolerances = side, given, tolerances
         self._generator = np.random.default_rng(0)
         self._point: dict[Parameter, Array] = {}
-        for site in side.anatomy.trained:
-            values = task.state[site].astype(float64)
+        for site in side.site_names.trained:
+            values = given.state[site].astype(float64)
             size = float(np.sqrt(np.mean(values**2))) or 1.0
-            self._point[side.anatomy.variables[site]] = values + OFFSET * size * self._normal(
+            self._point[side.site_names.variables[site]] = values + OFFSET * size * self._normal(
                 values
             )
         self._prepare({})
         hooks, tape = _Shifting({}), Tape(self._point)
         with hooks.watching():
             with tape.recording():
-                loss = side.experiment.objective(*task.batch)
+                loss = side.experiment.objective(*given.batch)
             gradients = tape.gradients([loss], [Tensor(1, loss.dtype)])
         self.weight_gradients: Shifts = {
             weight: gradient.array()
@@ -136,9 +138,9 @@ class _Slopes:
         shifts = {key: size * values for key, values in direction.items()}
         self._prepare(shifts)
         with _Shifting(shifts).watching():
-            return float(self._side.experiment.objective(*self._task.batch))
+            return float(self._side.experiment.objective(*self._given.batch))
 
     def _prepare(self, shifts: Shifts) -> None:
-        self._side.restore(self._task.state)
+        self._side.restore(self._given.state)
         for weight, values in self._point.items():
             weight.set_data(Tensor(np.asarray(values + shifts.get(weight, 0.0))))

@@ -34,7 +34,7 @@ from mstrain.parity.checks.tensors import (
     widen,
 )
 from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, narrowest, perturbed
-from mstrain.parity.sides import Outcome, Side
+from mstrain.parity.sides import Side, StepOutput
 
 MOST_PERTURBATIONS = 6
 DECISION_MARGIN = 4
@@ -50,7 +50,7 @@ ROUNDING = frozenset(
 def check_cells(trusted: Side, recording: Recording, judge: Judge) -> list[Check]:
     """In the order of the step. Those that fail at first get a measure of their noise."""
     replay = _Checking(trusted, recording, judge)
-    outcome = trusted.run_hooked(recording.outcome.task, replay)
+    outcome = trusted.run_hooked(recording.outcome.given, replay)
     tested, own = (_variables(each, recording) for each in (recording.outcome, outcome))
     moved = [site for site in tested if tested[site].values.any() or own[site].values.any()]
     checks = [*replay.checks(), *(judge.check(site, tested[site], own[site]) for site in moved)]
@@ -85,7 +85,7 @@ def without_skipped(checks: list[Check], recording: Recording, judge: Judge) -> 
     return checks[:end] + variables
 
 
-def _variables(outcome: Outcome, recording: Recording) -> Readings:
+def _variables(outcome: StepOutput, recording: Recording) -> Readings:
     """A cell's statistics are as coarse as its own arithmetic. The optimizer ignores marks."""
     precisions: dict[str, DType | None] = {}
     for site, reading in recording.readings.items():
@@ -93,7 +93,7 @@ def _variables(outcome: Outcome, recording: Recording) -> Readings:
     readings = outcome.readings(
         lambda site: precisions.get(site.cell) if site.phase == "forward" else None
     )
-    return {site: readings[site] for site in outcome.state if outcome.task.training}
+    return {site: readings[site] for site in outcome.state if outcome.given.training}
 
 
 class _Replay(Hooks):
@@ -102,7 +102,7 @@ class _Replay(Hooks):
     def __init__(
         self, side: Side, recording: Recording, judge: Judge, wanted: Collection[Site] = ()
     ) -> None:
-        super().__init__(side.anatomy.weights, recording.outcome.task.training)
+        super().__init__(side.site_names.weights, recording.outcome.given.training)
         self._recording, self._judge, self._wanted = recording, judge, wanted
         self._coarsest = recording.precision
         self.kept: Readings = {}
@@ -242,7 +242,7 @@ def _perturbed_replays(
     perturber = _Perturber(at_least)
     while True:
         replay = _Replay(side, recording, judge, wanted)
-        outcome = side.run_hooked(recording.outcome.task, replay, perturber)
+        outcome = side.run_hooked(recording.outcome.given, replay, perturber)
         yield replay.kept | _variables(outcome, recording)
 
 

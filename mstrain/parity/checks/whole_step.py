@@ -18,9 +18,9 @@ from mstrain.core.dtypes import HALVES, Array, DType
 from mstrain.parity.capture.recording import Recorder, Recording
 from mstrain.parity.checks.tensors import Check, Judge, Readings, Site, distance
 from mstrain.parity.checks.tolerances import FINE_JITTER, JITTER, perturbed
-from mstrain.parity.sides import Outcome, Side, Task
+from mstrain.parity.sides import Side, StepInput, StepOutput
 
-Run: TypeAlias = Callable[[Task], Outcome]
+Run: TypeAlias = Callable[[StepInput], StepOutput]
 
 NOISE_SAMPLES = 9
 COARSE_JITTER = 2.0**-15
@@ -38,7 +38,7 @@ class Rival(NamedTuple):
 def own_taps(recorder: Recorder, precision: DType) -> Rival:
     """The side's hooked step, whose cells have been checked. Only the fusion differs."""
     jitter = JITTER[precision] if precision in HALVES else FINE_JITTER
-    return Rival(lambda task: recorder.record(task).outcome, jitter, retries=32)
+    return Rival(lambda given: recorder.record(given).outcome, jitter, retries=32)
 
 
 def other_side(side: Side, precision: DType) -> Rival:
@@ -46,23 +46,23 @@ def other_side(side: Side, precision: DType) -> Rival:
 
 
 def check_whole(
-    side: Side, real: Outcome, rival: Rival, theirs: Outcome, precision: DType, judge: Judge
+    side: Side, real: StepOutput, rival: Rival, theirs: StepOutput, precision: DType, judge: Judge
 ) -> list[Check]:
     """The results and the new state of the side's real step, against the rival's."""
-    generator, task = np.random.default_rng(0), real.task
-    weights = side.anatomy.trained
+    generator, given = np.random.default_rng(0), real.given
+    weights = side.site_names.trained
 
-    def readings(outcome: Outcome) -> Readings:
+    def readings(outcome: StepOutput) -> Readings:
         # Halves tie in a pooling window where float32 has a winner. Unlike a flip, that is there
         # every time, so against float32 only the checks of cells can judge the gradients.
         found = outcome.readings(lambda _: precision).items()
         return {site: each for site, each in found if not (judge.mixed and site.phase == "update")}
 
-    def perturbed_task() -> Task:
-        moved = {site: _moved(task.state[site], rival.jitter, generator) for site in weights}
-        return task._replace(state=task.state | moved)
+    def perturbed_input() -> StepInput:
+        moved = {site: _moved(given.state[site], rival.jitter, generator) for site in weights}
+        return given._replace(state=given.state | moved)
 
-    def compared(first: Outcome, second: Outcome) -> dict[Site, Check]:
+    def compared(first: StepOutput, second: StepOutput) -> dict[Site, Check]:
         ours, others = readings(first), readings(second)
         checks = [judge.check(site, ours[site], others[site]) for site in ours if site in others]
         for check in checks:
@@ -74,7 +74,7 @@ def check_whole(
     if doubtful := [site for site, check in checks.items() if not check.passed]:
         base, moves = readings(real), []
         for _ in range(NOISE_SAMPLES):
-            other = readings(side.run(perturbed_task()))
+            other = readings(side.run(perturbed_input()))
             moves.append(
                 {site: distance(base[site].values, other[site].values) for site in doubtful}
             )
@@ -83,7 +83,7 @@ def check_whole(
     for _ in range(rival.retries):
         if not (doubtful := [site for site, check in checks.items() if not check.passed]):
             break
-        again = compared(side.run(retry := perturbed_task()), rival.run(retry))
+        again = compared(side.run(retry := perturbed_input()), rival.run(retry))
         for site in doubtful:
             if site not in again:
                 del checks[site]
@@ -103,13 +103,13 @@ def _moved(weight: Array, jitter: float, generator: np.random.Generator) -> Arra
 def first_failure(side: Side, checks: list[Check]) -> Check | None:
     """The failure nearest to its cause: forward in the cells' order, gradients against it."""
     failed = [check for check in checks if not check.passed]
-    order = {name: position for position, name in enumerate(side.anatomy.cells)}
+    order = {name: position for position, name in enumerate(side.site_names.cells)}
     if early := [check for check in failed if check.site.phase != "update"]:
         return min(early, key=lambda check: order.get(check.site.cell, len(order)))
     return max(failed, key=lambda check: order.get(check.site.cell, -1), default=None)
 
 
-def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check]) -> Site:
+def locate(side: Side, real: StepOutput, recording: Recording, checks: list[Check]) -> Site:
     """Where the real step leaves the hooked one, given their failed checks.
 
     Hooking a tensor changes the kernel that computes it. With all hooks the step is right and with
@@ -123,15 +123,15 @@ def locate(side: Side, real: Outcome, recording: Recording, checks: list[Check])
     if len({check.site.cell for check in checks if not check.passed}) > 1:
         site = site._replace(phase=likely)
 
-    def values(outcome: Outcome) -> Array:
+    def values(outcome: StepOutput) -> Array:
         return outcome.readings(lambda _: None)[symptom.site].values
 
-    def gap(outcome: Outcome) -> float:
+    def gap(outcome: StepOutput) -> float:
         found = values(outcome)
         return distance(found, values(recording.outcome)) if np.isfinite(found).all() else np.inf
 
     def is_cured_by(count: int) -> bool:
-        hooked = Recorder(side, only=set(candidates[:count])).record(real.task)
+        hooked = Recorder(side, only=set(candidates[:count])).record(real.given)
         return gap(hooked.outcome) < gap(real) / 2
 
     needed = bisect_left(range(len(candidates) + 1), True, key=is_cured_by)
