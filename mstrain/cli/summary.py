@@ -9,6 +9,7 @@ from rich.text import Text
 
 from mstrain.cli.curve import draw_curve
 from mstrain.cli.terminal import console, counted, literal, metric, metrics, table
+from mstrain.report.ranking import what_eval_chose
 from mstrain.runs.folder import RunFolder
 
 CURVE_WIDTH, CURVE_HEIGHT = 64, 9
@@ -29,10 +30,9 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     if evaluation := summary.get("eval"):
         rows["eval"] = f"{metrics(evaluation)} on {counted(evaluation['samples'], 'sample')}"
-    if summary.get("eval_chose_epoch"):
-        rows[""] = (
-            "These samples also chose the epoch, which flatters it; `data.test_fraction` would not"
-        )
+    if choices := what_eval_chose(summary):
+        remedy = "`test` chose nothing" if "test" in summary else "`data.test_fraction` would not"
+        rows[""] = f"These samples also chose {choices}, which flatters it; {remedy}"
     if baseline := summary.get("baseline"):
         rows["baseline"] = f"{metrics(baseline)}, knowing nothing of the inputs"
     if best := summary.get("best"):

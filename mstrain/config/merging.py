@@ -124,10 +124,11 @@ def apply_override(config: Entry, override: str) -> Entry:
     value = parse(text.encode(errors="surrogateescape"), location)
     if value.value is None and not value.text:  # most likely a shell variable that is not set
         raise location.error(f"the value is missing; to delete the key, write {dotted}=null")
-    return _set(config, path, value)
+    return set_value(config, path, value)
 
 
-def _set(target: Entry, path: Sequence[str], value: Entry) -> Entry:
+def set_value(target: Entry, path: Sequence[str], value: Entry) -> Entry:
+    """Return the entry with `value` merged in at the path of keys and list items."""
     if not path:
         return merge(target, replace(value, key=target.key))
     name, *rest = path
@@ -135,12 +136,12 @@ def _set(target: Entry, path: Sequence[str], value: Entry) -> Entry:
         return _set_item(target, path, value)
     entries = _as_mapping(target)
     if name.lower() not in entries and (layers := _layers_of(entries)) and _is_layer(name, layers):
-        return _set(target, ["layers", *path], value)
+        return set_value(target, ["layers", *path], value)
     if not rest:
         change = {name.lower(): replace(value, key=name)}
         return merge(target, Entry(change, value.location, key=target.key))
     child = entries.get(name.lower(), Entry(None, value.location, key=name))
-    entries[name.lower()] = _set(child, rest, value)
+    entries[name.lower()] = set_value(child, rest, value)
     return Entry(entries, target.location, key=target.key)
 
 
@@ -165,7 +166,7 @@ def _set_item(target: Entry, path: Sequence[str], value: Entry) -> Entry:
     if (position := positions.get(name)) is None:
         hint = advice(name, names) or f"; its positions go from 0 to {len(items) - 1}"
         raise value.location.error(f"`{target.key}` has no item `{name}`{hint}")
-    changed = [] if value.value is None and not rest else [_set(items[position], rest, value)]
+    changed = [] if value.value is None and not rest else [set_value(items[position], rest, value)]
     return replace(target, value=[*items[:position], *changed, *items[position + 1 :]])
 
 

@@ -140,6 +140,10 @@ _PARALLEL = Form(
     lambda: mapping_schema(keys_of(Parallel)) | {"title": "a mapping with mode and device_num"},
 )
 _PLUGINS = Form(load_plugins, lambda: schema_of(list[str] | str))
+_SEARCH = Form(
+    lambda entry: entry,
+    lambda: {"type": "object", "title": "dotted keys, each with choices or {low, high, log}"},
+)
 _TRAIN = Form(
     _read_train,
     lambda: mapping_schema(keys_of(Train)) | {"title": "a mapping with epochs or steps"},
@@ -174,6 +178,8 @@ class Config:
     optimizer: Annotated[OptimizerSpec, _OPTIMIZER]
     train: Annotated[Train, _TRAIN]
     parallel: Annotated[Parallel | None, _PARALLEL] = None
+    search: Annotated[Entry | None, _SEARCH] = None
+    """As it is written. Only `tune` reads it."""
 
     def __post_init__(self) -> None:
         task = self.task.task_class if self.task else None
@@ -201,6 +207,6 @@ class Config:
 
     def written(self) -> dict[str, Any]:
         """As a file spells it, with every default."""
-        values = {name: plain(getattr(self, name)) for name in keys_of(Config)}
+        values = {name: plain(getattr(self, name)) for name in keys_of(Config) if name != "search"}
         values["loss"] = values["loss"] or "none"
         return {name: value for name, value in values.items() if value not in (None, [])}

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from annotated_types import MaxLen
 
@@ -17,6 +17,8 @@ from mstrain.ops.arguments import count
 @register("mlp")
 class MLP(Cell):
     """Dense layers of the hidden widths on the flattened input, then a linear head."""
+
+    search_space: ClassVar = {"hidden": [[64], [256], [128, 128], [256, 128], [256, 256, 256]]}
 
     def __init__(
         self,

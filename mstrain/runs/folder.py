@@ -21,7 +21,10 @@ FORMAT = 2
 MANIFEST, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 MODEL, SUMMARY, CHECKPOINTS = "model.safetensors", "summary.json", "checkpoints"
 BEST, CONFUSION = f"{CHECKPOINTS}/best.safetensors", "confusion.json"
-CONTENTS = MANIFEST, CONFIG, METRICS, MODEL, CONFUSION, SUMMARY, CHECKPOINTS
+PLOTS = "plots.json"
+CONTENTS = MANIFEST, CONFIG, METRICS, MODEL, CONFUSION, PLOTS, SUMMARY, CHECKPOINTS
+SEARCH, WINNER = "search.json", "best"
+"""In the folder of a search: its trials, and the run of the best one."""
 
 
 class RunFolder:
@@ -56,6 +59,12 @@ class RunFolder:
         if not (self.path / SUMMARY).is_file():
             return None
         return self._checked(SUMMARY, self.read_json(SUMMARY), schema.Summary)
+
+    def search(self) -> dict[str, Any]:
+        """`search.json`, if this is the folder of a search."""
+        search = self.read_json(SEARCH)
+        check_format(search.get("format"), self.path / SEARCH)
+        return self._checked(SEARCH, search, schema.Search)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """The rows of `metrics.jsonl`, but for a last one that is still being written."""

@@ -102,7 +102,13 @@ class _Best(_Record):
     eval: _Evaluation
 
 
+class _Chosen(_Record):
+    metric: str
+    trials: PositiveInt
+
+
 class Summary(_Record):
+    chosen: _Chosen = _ABSENT
     task: str = _ABSENT
     steps: PositiveInt
     skipped_steps: NonNegativeInt
@@ -115,3 +121,21 @@ class Summary(_Record):
     per_class: dict[str, _ClassScores] = _ABSENT
     baseline: _Evaluation = _ABSENT
     best: _Best = _ABSENT
+
+
+class _Trial(_Record):
+    number: int
+    status: str
+    values: dict[str, Any]
+    metric: float | None
+    epochs: int | None
+
+
+class Search(_Record):
+    metric: str
+    higher_is_better: bool
+    search: dict[str, Any]
+    config: dict[str, Any]
+    fingerprint: str
+    trials: list[_Trial]
+    best: _Trial | None

@@ -30,7 +30,7 @@ class RunWriter(RunFolder):
 
     def write_json(self, name: str, value: Mapping[str, Any]) -> None:
         with self._writing(name) as file:
-            file.write((json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+            file.write(as_json(value))
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(
@@ -92,6 +92,10 @@ def holding(path: Path) -> Iterator[RunWriter]:
             f"cannot write to {path}: {error.strerror}. Its checkpoints are intact; make room,"
             f" and go on with {resume_options(path)}"
         ) from None
+
+
+def as_json(value: Mapping[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
 def resume_options(path: Path) -> str:

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from mstrain.runs.writer import resume_options
 from mstrain.train.build.experiment import Experiment
 
 
@@ -33,6 +35,12 @@ class Callback:
     def finished_epoch(self, record: dict[str, Any]) -> None:
         """With the epoch's row of `metrics.jsonl`."""
 
+    def stopped(self, step: int, folder: Path) -> None:
+        """After a signal, once the step is saved."""
+        self.noted(
+            f"Saved step {step:,}. To go on, give the same command with {resume_options(folder)}"
+        )
+
 
 class Relay(Callback):
     """Passes each call on by its name, for a callback in another process."""
@@ -51,3 +59,17 @@ class Relay(Callback):
 
     def finished_epoch(self, record: dict[str, Any]) -> None:
         self._tell("finished_epoch", record)
+
+    def stopped(self, step: int, folder: Path) -> None:
+        self._tell("stopped", step, folder)
+
+
+class Forwarding(Relay):
+    """Passes each call on to another callback, but for those that a subclass answers itself."""
+
+    def __init__(self, callback: Callback) -> None:
+        super().__init__(lambda event, *details: getattr(callback, event)(*details))
+        self._callback = callback
+
+    def started(self, experiment: Experiment) -> None:
+        self._callback.started(experiment)

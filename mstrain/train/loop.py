@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import islice
+from math import inf
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mstrain.core.dtypes import Array
 from mstrain.data.batches import Batch
 from mstrain.runs.array_file import Snapshot
 from mstrain.runs.checkpoints import Checkpoint, write_checkpoint
-from mstrain.runs.folder import BEST, CONFUSION, MODEL, SUMMARY
-from mstrain.runs.metrics_log import MetricsLog
-from mstrain.runs.writer import RunWriter, resume_options
-from mstrain.tasks import Metric
-from mstrain.tasks.metrics.counts import Confusion, PerClass
+from mstrain.runs.folder import BEST, CONFUSION, MODEL, PLOTS, SUMMARY
+from mstrain.runs.metrics_log import MetricsLog, NoLog
+from mstrain.runs.writer import NoWriter, RunWriter
 from mstrain.train import state
 from mstrain.train.build.experiment import Experiment, evaluation_batch_size
 from mstrain.train.callbacks import Callback, Status
@@ -26,11 +27,11 @@ from mstrain.train.evaluation import Evaluator, Scores
 from mstrain.train.interrupts import Interrupts
 from mstrain.train.parallel import ranks_of
 from mstrain.train.progress import Diverged, Progress, Record
+from mstrain.train.scoring import Details
 from mstrain.train.steps import next_group_size, take_steps
 
 CHECKPOINT_SECONDS = 180.0
 REPORT_SECONDS = 0.1
-_DETAILS: tuple[type[Metric], ...] = PerClass, Confusion
 
 
 class _Stop(Exception):
@@ -39,7 +40,7 @@ class _Stop(Exception):
 
 class _Evaluation(NamedTuple):
     scores: Scores
-    details: list[Metric]
+    details: Details
 
 
 class Loop:
@@ -72,15 +73,10 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train, and write the model and the summary, which it returns."""
         try:
-            while not self._finished():
-                self._train_epoch()
-                self._close_epoch()
+            self._train_epochs()
         except _Stop:
             self._save()
-            self._callback.noted(
-                f"Saved step {self._progress.step:,}. To go on, give the same command"
-                f" with {resume_options(self._folder.path)}"
-            )
+            self._callback.stopped(self._progress.step, self._folder.path)
             self._ranks.meet("stops")  # a rank that ended sooner would cut the writing short
             raise KeyboardInterrupt from None
         except Diverged:
@@ -91,6 +87,11 @@ class Loop:
         finally:
             self._log.flush()
         return self._ranks.broadcast(self._conclude(), "concludes")
+
+    def _train_epochs(self) -> None:
+        while not self._finished():
+            self._train_epoch()
+            self._close_epoch()
 
     def _finished(self) -> bool:
         last = self._progress.last
@@ -152,9 +153,7 @@ class Loop:
         if cut_short:
             self._save()  # with the epoch still open, for a longer run to complete it
         if is_best:
-            with self._published():
-                self._best.replace(state.model_of(experiment))
-            self._best_is_written = False
+            self._keep_best()
         record["seconds"] = self._seconds()
         progress.close_epoch(record, experiment.goal)
         self._log.add_epoch(record)
@@ -163,6 +162,11 @@ class Loop:
             self._between_groups()
         elif not cut_short:
             self._save()
+
+    def _keep_best(self) -> None:
+        with self._published():
+            self._best.replace(state.model_of(self._experiment))
+        self._best_is_written = False
 
     def _evaluated(self) -> tuple[Record, bool]:
         """Return the epoch's row, and whether it is the best so far."""
@@ -187,19 +191,35 @@ class Loop:
     def _evaluate(self, evaluator: Evaluator, in_detail: bool) -> _Evaluation:
         split, task = self._experiment.dataset.eval, evaluator.model.task
         assert split is not None
-        details = [each() for each in _DETAILS if in_detail and task.labels in each.labels]
-        return _Evaluation(evaluator.evaluate(split, details), details)
+        details = Details(task)
+        scores = evaluator.evaluate(split, details.accumulators if in_detail else ())
+        return _Evaluation(scores, details)
 
     def _published(self) -> AbstractContextManager[None]:
         """A block within which the network has the weights that users get."""
         average = self._experiment.average
         return nullcontext() if average is None else average.applied()
 
-    def _save(self) -> None:
-        progress, arrays = self._progress, state.capture(self._experiment)
-        # No loss has shown yet what the last update did.
+    @contextmanager
+    def _final_weights(self) -> Iterator[Record]:
+        """As `_published`, once training has ended. It gives the row of those weights' epoch."""
+        record = self._progress.best if self._train.early_stop else self._progress.last
+        assert record is not None
+        _check_evaluation(record)
+        with self._published():
+            if self._train.early_stop:
+                state.assign(self._experiment.objective.parameters_dict(), self._best.arrays)
+            yield record
+
+    def _finite_state(self) -> dict[str, Array]:
+        """No loss has shown yet what the last update did."""
+        arrays = state.capture(self._experiment)
         if name := state.first_not_finite(self._experiment, arrays):
-            raise Diverged.shown_by(f"`{name}` is not finite after step {progress.step}")
+            raise Diverged.shown_by(f"`{name}` is not finite after step {self._progress.step}")
+        return arrays
+
+    def _save(self) -> None:
+        progress, arrays = self._progress, self._finite_state()
         self._log.sync()
         self._write_best()
         progress.metrics_rows, progress.seconds = self._log.rows, self._seconds()
@@ -218,21 +238,16 @@ class Loop:
 
     def _conclude(self) -> dict[str, Any]:
         progress, experiment = self._progress, self._experiment
-        record = progress.best if self._train.early_stop else progress.last
-        assert record is not None
-        _check_evaluation(record)
         if progress.skipped_steps == progress.step:
             self._callback.noted("Every step overflowed and was skipped, so nothing was learnt")
         self._log.sync()
         self._write_best()
-        with self._published():
-            if self._train.early_stop:
-                state.assign(experiment.objective.parameters_dict(), self._best.arrays)
-            scores, files = self._final_scores()
-            self._folder.discard(SUMMARY, CONFUSION)  # an extended run's are about the old model
+        with self._final_weights() as record:
+            scores, details = self._final_scores()
+            # An extended run's are about the old model.
+            self._folder.discard(SUMMARY, CONFUSION, PLOTS)
             self._folder.write_arrays(MODEL, state.model_of(experiment))
-        for name, content in files.items():
-            self._folder.write_json(name, content)
+        scores |= {} if details is None else details.write(self._folder)
         summary: dict[str, Any] = {
             "run_dir": str(self._folder.path.absolute()),
             "task": experiment.model.decisions.task["type"],
@@ -249,23 +264,44 @@ class Loop:
         self._folder.write_json(SUMMARY, summary)
         return summary
 
-    def _final_scores(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """Return the summary's scores, and further files by name, for the present weights."""
+    def _final_scores(self) -> tuple[dict[str, Any], Details | None]:
+        """Return the summary's scores for the present weights."""
         dataset, evaluator = self._experiment.dataset, self._evaluator()
         scores: dict[str, Any] = {}
-        files = {}
+        details = None
         if dataset.eval is not None:
             # After a resume, the final weights may have been evaluated by an earlier process.
             scores["eval"], details = self._final or self._evaluate(evaluator, in_detail=True)
             scores["eval_chose_epoch"] = self._train.early_stop is not None
             if baseline := evaluator.baseline(dataset.train, dataset.eval):
                 scores["baseline"] = baseline
-            for detail in details:
-                if isinstance(detail, PerClass) and evaluator.model.task.lists_classes:
-                    scores["per_class"] = detail.written(evaluator.model.task.class_names())
-                elif isinstance(detail, Confusion):
-                    files[CONFUSION] = detail.written()
-        return scores, files
+        return scores, details
+
+
+class Rehearsal(Loop):
+    """Trains just as a run does, but writes nothing and leaves the test data alone."""
+
+    def __init__(self, experiment: Experiment, callback: Callback, best: Snapshot) -> None:
+        nowhere = NoWriter(Path())
+        super().__init__(experiment, nowhere, NoLog(), callback, Interrupts(), Progress(), best)
+
+    @contextmanager
+    def trained(self) -> Iterator[Record]:
+        """A block within which the network has the weights that a model file would have."""
+        self._train_epochs()
+        with self._final_weights() as record:
+            yield record
+
+    def _evaluate(self, evaluator: Evaluator, in_detail: bool) -> _Evaluation:
+        return super()._evaluate(evaluator, in_detail=False)
+
+    def _keep_best(self) -> None:
+        if self._train.early_stop:
+            super()._keep_best()
+
+    def _save(self) -> None:
+        self._finite_state()
+        self._next_checkpoint = inf
 
 
 def _check_evaluation(record: Record) -> None:

@@ -90,6 +90,11 @@ def data_changes(manifest: dict[str, Any], dataset: Dataset) -> str:
     return ""
 
 
+def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
+    """Say how two configs differ. The words are empty if they do not."""
+    return _listed(list(_changes(before, after)))
+
+
 def restore_newest(
     folder: RunWriter,
     experiment: Experiment,

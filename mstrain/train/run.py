@@ -88,10 +88,20 @@ def run(
         raise UsageError("`eval_data` needs `data` too; for a file, set `data.eval_path`")
     given = None if data is None else Given(data, eval_data)
     settings = validated(entry if given is None else _reading_memory(entry, given))
-    if settings.train.tensorboard:
-        require_tensorboard(settings.train.entry.location_of("tensorboard"))
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     destination = _Destination(None if out is None else Path(expanduser(out)), name, resume)
+    return _dispatch(settings, given, destination, callback)
+
+
+def run_or_resume(settings: Config, out: Path, callback: Callback) -> Summary:
+    return _dispatch(settings, None, _Destination(out, "", resume=True), callback)
+
+
+def _dispatch(
+    settings: Config, given: Given | None, destination: _Destination, callback: Callback
+) -> Summary:
+    if settings.train.tensorboard:
+        require_tensorboard(settings.train.entry.location_of("tensorboard"))
     if needs_launch(settings):
         return _launch(settings, given, destination, callback)
     return _Run(settings, given, callback).into(destination)

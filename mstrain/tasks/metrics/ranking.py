@@ -58,13 +58,14 @@ class AreaUnderCurve(Ranking):
     """The area under the ROC curve of each class that occurs against the rest, averaged."""
 
     def value(self, total: Kept) -> float:
-        areas = []
-        for own, every in total.classes():
-            if 0 < len(own) < len(every):
-                # The Mann-Whitney statistic, in which a tie counts half.
-                ranks = (every.searchsorted(own, "left") + every.searchsorted(own, "right")) / 2
-                areas.append((ranks.mean() - len(own) / 2) / (len(every) - len(own)))
+        areas = [self.area(own, x) for own, x in total.classes() if 0 < len(own) < len(x)]
         return float(np.mean(areas)) if areas else nan
+
+    @staticmethod
+    def area(own: Array, every: Array) -> float:
+        """The Mann-Whitney statistic, in which a tie counts half."""
+        ranks = (every.searchsorted(own, "left") + every.searchsorted(own, "right")) / 2
+        return float((ranks.mean() - len(own) / 2) / (len(every) - len(own)))
 
 
 @register("average_precision")

@@ -1,0 +1,1 @@
+"""Searching for a config's best values."""

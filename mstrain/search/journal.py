@@ -1,0 +1,183 @@
+"""A search's trials in Optuna's journal, which any number of processes share through a folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from math import inf, prod
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import optuna
+from filelock import FileLock
+from optuna import distributions
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from mstrain.search.folder import LOCKS
+from mstrain.search.pruning import Curves, bars
+from mstrain.search.space import Choices, Range, Space, Values
+from mstrain.search.trial import Outcome, Subject
+from mstrain.system.files import try_lock
+
+JOURNAL = "journal.log"
+LARGEST_GRID = 256
+"""Where only time limits a search, up to so many combinations are each tried once."""
+
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+class Ticket(NamedTuple):
+    """A trial that this process has taken on."""
+
+    trial: optuna.Trial
+    values: Values
+    bars: Curves
+
+
+@contextmanager
+def open_journal(folder: Path, space: Space, subject: Subject, seed: int) -> Iterator[Journal]:
+    """A process holds a lock of its own, by which others tell its trials from abandoned ones."""
+    (folder / LOCKS).mkdir(parents=True, exist_ok=True)
+    owner = folder / LOCKS / os.urandom(8).hex()
+    with owner.open("wb") as file:
+        try_lock(file)
+        try:
+            yield Journal(folder, space, subject, seed, owner.name)
+        finally:
+            owner.unlink()
+
+
+class Journal:
+    def __init__(self, folder: Path, space: Space, subject: Subject, seed: int, owner: str) -> None:
+        self._folder, self._space, self._seed, self._owner = folder, space, seed, owner
+        self._distributions = {key: _distribution(each) for key, each in space.items()}
+        # Optuna's own lock outlives a killed process, and then holds the others up.
+        self._lock = FileLock(folder / LOCKS / "journal", poll_interval=0.002)
+        backend = JournalFileBackend(str(folder / JOURNAL), cast(Any, self._lock))
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._study = optuna.create_study(
+            storage=JournalStorage(backend),
+            study_name="mstrain",
+            direction="maximize" if subject.higher_is_better else "minimize",
+            load_if_exists=True,
+        )
+
+    def ask(self, most: int | None, first: Values) -> Ticket | None:
+        """Take on the next trial, unless there are `most` already or all choices were tried."""
+        with self._lock:
+            self.take_up_abandoned()
+            every = self._trials()
+            counted = [each for each in every if _status(each) not in ("interrupted", "waiting")]
+            if len(counted) >= (most or inf):
+                return None
+            is_waiting = any(each.state is TrialState.WAITING for each in every)
+            if not is_waiting and (untried := self._untried(counted, most)) is not None:
+                if not untried:
+                    return None
+                own = self._params(first).items()
+                self._study.enqueue_trial(max(untried, key=lambda each: len(own & each.items())))
+            elif not every:
+                self._study.enqueue_trial(self._params(first))
+            # A seed for each trial, so that a search that was killed goes on as it would have.
+            seed = np.random.SeedSequence([self._seed, len(counted)]).generate_state(1)[0]
+            self._study.sampler = optuna.samplers.TPESampler(seed=int(seed))
+            trial = self._study.ask(self._distributions)
+            trial.set_user_attr("owner", self._owner)
+        finished = [x.user_attrs["outcome"]["curves"] for x in counted if _status(x) == "complete"]
+        return Ticket(trial, self._values(trial.params), bars(finished))
+
+    def tell(self, ticket: Ticket, outcome: Outcome) -> None:
+        with self._lock:
+            # On a file system without locks, another process may have taken it up.
+            if (stored := self._trials()[ticket.trial.number]).state is not TrialState.RUNNING:
+                return
+            if outcome.status == "interrupted":
+                self._put_back(stored)
+            else:
+                self._finish(ticket.trial, outcome)
+
+    def take_up_abandoned(self) -> None:
+        """Queue the trials of killed processes again."""
+        with self._lock:
+            for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+                if not self._is_alive(trial.user_attrs.get("owner")):
+                    self._put_back(trial)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The trials as users see them: numbered from 1, and less those that were interrupted."""
+        with self._lock:
+            shown = (x for x in self._trials() if _status(x) not in ("interrupted", "waiting"))
+            return [self._row(trial) for trial in shown]
+
+    def _row(self, trial: FrozenTrial) -> dict[str, Any]:
+        outcome = trial.user_attrs["outcome"] if trial.state.is_finished() else {}
+        return {
+            "number": trial.number + 1,
+            "status": _status(trial),
+            "values": self._values(trial.params),
+            **{key: outcome.get(key) for key in ("metric", "epochs", "seconds")},
+            **({"error": outcome["error"]} if outcome.get("error") else {}),
+        }
+
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
+    def _finish(self, trial: optuna.Trial, outcome: Outcome) -> None:
+        state, epochs = _STATES.get(outcome.status, TrialState.FAIL), sum(map(len, outcome.curves))
+        is_complete = state is TrialState.COMPLETE
+        curves = outcome.curves if is_complete else []
+        trial.set_user_attr("outcome", vars(outcome) | {"curves": curves, "epochs": epochs})
+        if state is TrialState.PRUNED and outcome.metric is not None:
+            trial.report(outcome.metric, epochs)  # the sampler ranks pruned trials by it
+        self._study.tell(trial, outcome.metric if is_complete else None, state)
+
+    def _put_back(self, trial: FrozenTrial) -> None:
+        self._study.tell(trial.number, state=TrialState.FAIL)
+        self._study.enqueue_trial(trial.system_attrs.get("fixed_params", {}) | trial.params)
+
+    def _is_alive(self, owner: str | None) -> bool:
+        if owner is None or owner == self._owner:
+            return owner is not None
+        try:
+            with (self._folder / LOCKS / Path(owner).name).open("r+b") as file:
+                return not try_lock(file)
+        except FileNotFoundError:
+            return False
+
+    def _untried(self, trials: list[FrozenTrial], most: int | None) -> list[Values] | None:
+        """Return None unless the space is all choices, and few enough to try each combination."""
+        lists = [each.entries for each in self._space.values() if isinstance(each, Choices)]
+        if len(lists) < len(self._space) or prod(map(len, lists)) > (most or LARGEST_GRID):
+            return None
+        tried = {tuple(map(trial.params.get, self._space)) for trial in trials}
+        untried = (each for each in product(*lists) if each not in tried)
+        return [dict(zip(self._space, each, strict=True)) for each in untried]
+
+    def _params(self, values: Values) -> dict[str, Any]:
+        """Optuna's choices must be scalars, so they are kept as JSON."""
+        return {k: json.dumps(v) if self._is_choice(k) else v for k, v in values.items()}
+
+    def _values(self, params: dict[str, Any]) -> Values:
+        return {k: json.loads(v) if self._is_choice(k) else v for k, v in params.items()}
+
+    def _is_choice(self, key: str) -> bool:
+        return isinstance(self._space[key], Choices)
+
+
+def _status(trial: FrozenTrial) -> str:
+    if trial.state is TrialState.FAIL:
+        return "failed" if trial.user_attrs.get("outcome", {}).get("error") else "interrupted"
+    return trial.state.name.lower()
+
+
+def _distribution(dimension: Choices | Range) -> distributions.BaseDistribution:
+    if isinstance(dimension, Choices):
+        return distributions.CategoricalDistribution(list(dimension.entries))
+    if dimension.is_whole:
+        return distributions.IntDistribution(int(dimension.low), int(dimension.high), dimension.log)
+    return distributions.FloatDistribution(dimension.low, dimension.high, dimension.log)

@@ -1,0 +1,158 @@
+"""What a worker process does: it keeps the data, and trains one config after another on it."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from time import perf_counter, time
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from mstrain.config import Config, validated
+from mstrain.config.located import Entry
+from mstrain.data import Dataset
+from mstrain.errors import MstrainError, UsageError
+from mstrain.runs.array_file import Snapshot
+from mstrain.search.pruning import WORST, Curves, falls_short
+from mstrain.search.shared_step import sharing_steps
+from mstrain.system.resources import THREADS_VARIABLE
+from mstrain.train.build.experiment import Experiment, assemble, configured, load_data
+from mstrain.train.build.memory_check import fitting_memory
+from mstrain.train.callbacks import Callback, Status
+from mstrain.train.loop import Rehearsal
+
+Ending: TypeAlias = Literal["complete", "pruned", "failed", "interrupted"]
+
+_loaded: dict[str, Dataset] = {}
+
+
+class Subject(NamedTuple):
+    """What a search learns of its config by building it once."""
+
+    metric: str
+    higher_is_better: bool
+    fingerprint: str
+    optimizer: dict[str, Any]
+    """With the defaults filled in."""
+
+
+@dataclass
+class Outcome:
+    status: Ending = "complete"
+    metric: float | None = None
+    curves: Curves = field(default_factory=list)
+    seconds: float = 0.0
+    error: str | None = None
+
+
+class _Ended(Exception):
+    def __init__(self, status: Ending) -> None:
+        self.status = status
+
+
+class _Referee(Callback):
+    def __init__(self, subject: Subject, bars: Curves, deadline: float, outcome: Outcome) -> None:
+        self._subject, self._bars, self._deadline = subject, bars, deadline
+        self._outcome, self._steps = outcome, 0
+
+    def started(self, experiment: Experiment) -> None:
+        self._steps = experiment.steps
+        self._outcome.curves.append([])
+
+    def noted(self, note: str) -> None:
+        """The winner's run says it again."""
+
+    def progressed(self, status: Status) -> None:
+        if time() > self._deadline:
+            raise _Ended("interrupted")
+
+    def finished_epoch(self, record: dict[str, Any]) -> None:
+        score, curves = record["eval"][self._subject.metric], self._outcome.curves
+        cost = WORST if score is None else -score if self._subject.higher_is_better else score
+        curves[-1].append(min([cost, *curves[-1][-1:]]))
+        self._outcome.metric = score
+        if record["step"] < self._steps and falls_short(curves, self._bars):
+            raise _Ended("pruned")
+
+
+def serve(threads: int, work: Any, *arguments: Any) -> Any:
+    """The function of the worker processes. A mistake is returned, for the caller to raise."""
+    os.environ[THREADS_VARIABLE] = str(threads)
+    try:
+        return work(*arguments)
+    except MstrainError as error:
+        return (UsageError if isinstance(error, UsageError) else MstrainError)(str(error))
+
+
+def survey(entry: Entry, metric: str | None) -> Subject:
+    config = _on_one_device(entry)
+    with configured(config):
+        experiment = assemble(config, _data_of(config))
+    if experiment.dataset.eval is None:
+        raise config.data.entry.location.error(
+            "a search needs evaluation data to compare its trials on, and this source has none;"
+            " set `data.eval_fraction`"
+        )
+    metrics = experiment.model.metrics
+    names = {name.casefold(): name for name in ("loss", *metrics)}
+    wanted = (metric or experiment.goal.metric).casefold()
+    if (name := names.get(wanted.removeprefix("eval."))) is None:
+        raise UsageError(
+            f"this config measures no `{metric}` on its evaluation data; set --metric to"
+            f" {' or '.join(names.values())}, or add it to `metrics`"
+        )
+    rises = name != "loss" and metrics[name]().higher_is_better
+    optimizer = experiment.config.optimizer.written()
+    return Subject(name, rises, experiment.dataset.fingerprint(), optimizer)
+
+
+def attempt(entry: Entry, subject: Subject, bars: Curves, deadline: float, room: Path) -> Outcome:
+    """Train as a run would, but write nothing and leave the test data alone."""
+    outcome, started = Outcome(), perf_counter()
+    try:
+        referee = _Referee(subject, bars, deadline, outcome)
+        outcome.metric = _score(_on_one_device(entry), subject.metric, referee, room)
+        if outcome.metric is None:
+            raise UsageError(f"its `{subject.metric}` is not finite, or not defined")
+    except _Ended as ended:
+        outcome.status = ended.status
+    except Exception as error:
+        kind = "" if isinstance(error, MstrainError) else f"{type(error).__name__}: "
+        cause = "out of memory" if isinstance(error, MemoryError) else f"{kind}{error}"
+        outcome = Outcome("failed", error=cause)
+    outcome.seconds = perf_counter() - started
+    return outcome
+
+
+def _score(config: Config, metric: str, referee: Callback, room: Path) -> float | None:
+    with configured(config), sharing_steps(), closing(Snapshot(room)) as best:
+        experiment = _measuring(assemble(config, _data_of(config)), metric)
+        with fitting_memory(experiment):
+            referee.started(experiment)
+        with Rehearsal(experiment, referee, best).trained() as record:
+            score: float | None = record["eval"][metric]
+    return score
+
+
+def _measuring(experiment: Experiment, metric: str) -> Experiment:
+    """Only the metrics that decide something, since a small network spends most on the others."""
+    model, needed = experiment.model, (metric, experiment.goal.metric)
+    metrics = {name: make for name, make in model.metrics.items() if name in needed}
+    return replace(experiment, model=replace(model, metrics=metrics))
+
+
+def _on_one_device(entry: Entry) -> Config:
+    return replace(validated(entry), parallel=None)
+
+
+def _data_of(config: Config) -> Dataset:
+    """It is read again only if a trial changes something that reading depends on."""
+    network = config.network.type, sorted(config.network.named_inputs())
+    data = config.data.written() | {"batch_size": None}
+    key = json.dumps([config.seed, data, network, config.loss and config.loss.type])
+    if key not in _loaded:
+        _loaded.clear()
+        _loaded[key] = load_data(config)
+    return _loaded[key]
