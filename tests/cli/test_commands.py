@@ -193,7 +193,7 @@ def offered(line):
         ("compare cpu-vs-gpu base.yaml network.fc.has", ["network.fc.has_bias"]),
         ("check ba", ["file,ba"]),
         ("explain base.yaml --so", ["--source"]),
-        ("run base.yaml se", ["seed"]),
+        ("run base.yaml see", ["seed"]),
         ("run base.yaml seed=1 optimizer.mo", ["optimizer.momentum"]),
         ("check base.yaml network.fc.out", ["network.fc.out_channels"]),
         ("check base.yaml am", ["amp", "amp.level", "amp.dtype"]),
