@@ -171,7 +171,7 @@ def _run(cases: Sequence[Case], jobs: int | None) -> Results:
 
 
 def _prepare_reports(reports: Sequence[Path | None], inputs: Sequence[Path]) -> None:
-    """Find out before the work, not after it, that a report has nowhere to go."""
+    """Check before the sweep starts that each report can be written."""
     taken = {path.resolve() for path in set(inputs)}
     for path in filter(None, reports):
         if path.resolve() in taken:

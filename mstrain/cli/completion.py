@@ -12,7 +12,7 @@ from mstrain.errors import UsageError
 
 
 class _Suggested(click.types.StringParamType):
-    """Any text, with words to offer for it."""
+    """A parameter type that accepts any text and suggests some words."""
 
     def __init__(self, words: Callable[[click.Context, str], Iterable[str]]) -> None:
         self._words = words
@@ -27,7 +27,7 @@ class _Suggested(click.types.StringParamType):
 
 
 class _ConfigAndOverrides(_Suggested):
-    """A file first, and then keys."""
+    """A parameter type that completes a config file first, and its keys after that."""
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -38,7 +38,7 @@ class _ConfigAndOverrides(_Suggested):
 
 
 def add_completion(command: click.Command) -> None:
-    """Files and choices complete by themselves. These arguments are plain text to click."""
+    """Add completion to the arguments that click takes for plain text."""
     types = {
         ("init", "name"): _Suggested(_config_names),
         ("list", "names"): _Suggested(_kinds_and_types),
@@ -76,7 +76,7 @@ def _config_in(given: Mapping[str, Any]) -> Path:
 
 
 def _dotted_keys(context: click.Context, typed: str) -> Iterable[str]:
-    """The keys under what is typed so far, and theirs, so that a shell stops at the next dot."""
+    """List two levels of keys below the typed path, so that a shell stops at the next dot."""
     from mstrain.config.located import Entry, Location
     from mstrain.config.merging import read_config
     from mstrain.config.navigation import Navigator

@@ -60,7 +60,7 @@ def draw_curve(train: Points, held_out: Points, steps: int, width: int, height: 
 
 
 def _averaged(points: Points, steps: int, spans: int) -> tuple[Array, Array]:
-    """The mean step and loss in each span of the run that has points. It keeps no point."""
+    """Return the mean step and loss of each span that has points, in constant memory."""
     totals = [[0.0, 0.0, 0.0] for _ in range(spans)]
     for step, loss in points:
         if step <= steps:

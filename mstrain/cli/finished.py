@@ -18,7 +18,7 @@ _PATH = UserPath()
 
 
 def _takes_run(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command an `opening`, made of RUN, its overrides and the options below."""
+    """Pass the command an `opening`, made of RUN, its overrides and the options below."""
 
     @wraps(command)
     def with_opening(

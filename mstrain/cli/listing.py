@@ -13,7 +13,7 @@ from mstrain.errors import UsageError
 
 
 def show_listing(names: Sequence[str]) -> None:
-    """The named kinds in brief and the named types in full. With no names, every kind."""
+    """Show the named kinds in brief and the named types in full. By default, show every kind."""
     output, types, common = console(), list_types(), list_common_keys()
     kinds = [*common, "config"]
     for name in names or kinds:

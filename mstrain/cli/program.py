@@ -70,14 +70,14 @@ def working() -> Iterator[None]:
 
 
 def speaks() -> bool:
-    """Of the ranks that have done a command's work together, the first shows its result."""
+    """Whether this process prints the result. Of several ranks, only the first does."""
     from mstrain.distributed import joined
 
     return joined().rank == 0
 
 
 class UserPath(click.Path):
-    """No shell expands the `~` of `--out=~/a.csv`."""
+    """A path with `~` expanded, as no shell does that in `--out=~/a.csv`."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(Path(expanduser(value)), param, ctx)

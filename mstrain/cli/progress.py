@@ -26,7 +26,7 @@ MOST_QUICK_EPOCH_LINES = 20
 
 
 class LineCallback(Callback):
-    """A line for each epoch, and one now and then within long ones."""
+    """Prints a line for each epoch, and one now and then within long ones."""
 
     def __init__(self, output: Console) -> None:
         self._console = output
@@ -86,7 +86,7 @@ class LineCallback(Callback):
 
 
 class LiveCallback(LineCallback):
-    """The epochs' lines above a bar. It draws when told to, as a thread would slow the steps."""
+    """Prints the epochs' lines above a bar. It has no thread, which would slow the steps."""
 
     def __init__(self, live: Live) -> None:
         super().__init__(live.console)

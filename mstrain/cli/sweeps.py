@@ -53,7 +53,7 @@ def show_grid(results: Results) -> None:
 
 
 def show_comparisons(results: Results) -> None:
-    """The cases of one kind, with each one's error and times."""
+    """Show the cases of one kind, with each one's error and times."""
     output = console()
     sides = next((result.verdict.sides for result in results if result.verdict), ())
     numbers = ("steps", "max error", *(f"{side} ms" for side in sides))

@@ -21,12 +21,12 @@ def console(stderr: bool = False) -> Console:
 
 
 def literal(text: object, style: str = "") -> Text:
-    """The text with its control characters spelt out, so that none reaches the terminal."""
+    """Return the text with control characters escaped, so that none reaches the terminal."""
     return Text(one_line(str(text)), style)
 
 
 def paragraph(text: str, indent: str = "    ") -> Text:
-    """As `literal`, for what has lines of its own. Indented, the later ones pass for no other."""
+    """Escape text of several lines. Later lines are indented, so none can pose as our output."""
     return Text(f"\n{indent}").join(map(literal, text.split("\n")))
 
 

@@ -25,7 +25,7 @@ from mstrain.train.build.model import Decisions, Model, build_model
 from mstrain.train.evaluation import Evaluator
 
 Weights: TypeAlias = Literal["best", "last"] | None
-"""The best epoch's, the last step's, or else those of the model file."""
+"""Which weights to load: the best epoch's, the last step's, or by default the model file's."""
 
 _OF_THE_TRAINING_ONLY = ("extends", "device", "parallel")
 _log = logging.getLogger(__name__)
@@ -47,11 +47,11 @@ class OpenRun:
     folder: RunFolder
     manifest: dict[str, Any]
     config: Config
-    """With the overrides."""
+    """The config with the overrides applied."""
     stored: Entry
     """The config as the folder has it."""
     model: Model
-    """In evaluation mode, with the trained weights."""
+    """The model in evaluation mode, with the trained weights."""
 
     @property
     def data(self) -> Preprocessing:
@@ -62,7 +62,7 @@ class OpenRun:
         return evaluation_batch_size(self.config)
 
     def read(self, path: Path, labelled: bool = False) -> Split:
-        """Other data, prepared just as the training's was."""
+        """Read other data, and prepare it as the training data was."""
         split = self.data.read(path, labelled)
         for note in split.notes:
             _log.info(note)
@@ -74,7 +74,7 @@ class OpenRun:
 
 @contextmanager
 def opened(opening: Opening) -> Iterator[OpenRun]:
-    """The run, on one device and in its own mode for as long as the block lasts.
+    """Open the run on one device, and stay in its mode for as long as the block lasts.
 
     The folder may be anybody's: no code that it names runs without `allow_plugins`, and
     `train.init_from` is not read.
@@ -96,7 +96,7 @@ def opened(opening: Opening) -> Iterator[OpenRun]:
 
 
 def _weights_file(folder: RunFolder, weights: Weights) -> Path | None:
-    """Return None for the newest checkpoint."""
+    """Return the file of the chosen weights, or None if they are in the newest checkpoint."""
     if weights not in (None, "best", "last"):
         raise UsageError(f"the weights are 'best' or 'last', not {weights!r}")
     if weights == "last":

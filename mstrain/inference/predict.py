@@ -80,7 +80,7 @@ def _spelt(values: Array) -> tuple[str, list[object]]:
 
 
 def text_cell(text: str) -> str:
-    """The text as a CSV cell that no spreadsheet takes for a formula."""
+    """Return the text as a CSV cell that no spreadsheet takes for a formula."""
     if not _NUMBER.fullmatch(text):
         text = _FORMULA.sub(r"\1'", text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
@@ -98,7 +98,7 @@ def _write_parquet(run: OpenRun, split: Split, file: BinaryIO) -> None:
 
 
 def _write_npy(run: OpenRun, split: Split, file: BinaryIO) -> None:
-    """What `load_run(...).predict` returns, with names as text of one width and not as objects."""
+    """Write what `load_run(...).predict` returns, with class names as fixed-width text."""
     task = run.model.task
     for number, output in enumerate(first_outputs(run, split)):
         answers = task.answers(output)
@@ -116,7 +116,7 @@ _WRITERS |= {".parquet": _write_parquet, ".npy": _write_npy}
 
 
 def _write_masks(run: OpenRun, split: Split, folder: Path) -> None:
-    """Each is named as its image, and has that image's own size."""
+    """Write a PNG for each image, with that image's name and size."""
     names = split.identifiers.get(FILE) or [str(row) for row in range(len(split))]
     paths = [folder / PurePosixPath(name).with_suffix(".png") for name in names[:]]
     if len(set(paths)) < len(paths):

@@ -43,12 +43,12 @@ class TrainedRun:
 
     @property
     def network(self) -> nn.Cell:
-        """It takes inputs that are prepared, scaled and normalized already."""
+        """The trained cell. It takes inputs that are already scaled and normalized."""
         return self._run.model.objective.predictor.network
 
     @property
     def classes(self) -> list[Any] | None:
-        """In the order of the columns of `probabilities`. None if the run predicts no class."""
+        """The classes in the column order of `probabilities`, or None if there are none."""
         task = self._run.model.task
         if task.labels != "classes":
             return None
@@ -59,7 +59,7 @@ class TrainedRun:
         return self._each(inputs, self._run.model.task.answers)
 
     def probabilities(self, inputs: Any) -> Array:
-        """Return those of each class or flag, along the last axis."""
+        """Return the probability of each class or label, along the last axis."""
         return self._each(inputs, self._run.model.task.answer_probabilities)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:

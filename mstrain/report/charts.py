@@ -27,12 +27,12 @@ class Axis:
     logarithmic: bool = False
 
     def share(self, value: float) -> float:
-        """How far along the axis the value lies, from 0 to 1."""
+        """Return how far along the axis the value lies, from 0 to 1."""
         return ((log10(value) if self.logarithmic else value) - self.low) / (self.high - self.low)
 
 
 def linear_axis(values: Sequence[float], whole: bool = False) -> Axis:
-    """Ticks at 1, 2 or 5 times a power of ten. A count's axis ends where its values do."""
+    """Put ticks at 1, 2 or 5 times a power of ten. A count's axis ends where its values do."""
     low, high = min(values), max(values)
     if high - low <= 1e-9 * abs(high) + 1e-30:
         margin = 1 if whole else abs(high) / 10 + 1e-30 * (high != 0) or 1
@@ -53,7 +53,7 @@ def logarithmic_axis(values: Sequence[float]) -> Axis:
 
 
 def thinned(points: Points) -> Points:
-    """Neighbours averaged, where there are more than a chart can show."""
+    """Average neighbouring points if there are more than a chart can show."""
     if len(points) <= MOST_POINTS:
         return points
     means = (part.mean(axis=0) for part in np.array_split(np.array(points), MOST_POINTS))
@@ -67,7 +67,7 @@ def chart(
     shown: Callable[[float], str],
     may_be_logarithmic: bool,
 ) -> Element:
-    """`lines` has each run's name and points, and at least one point in all."""
+    """Draw a line chart. `lines` has each run's name and points, and at least one point."""
     averaged = any(len(points) > MOST_POINTS for _, points in lines)
     lines = [(name, thinned(points)) for name, points in lines]
     xs, ys = zip(*(point for _, points in lines for point in points), strict=True)

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element
 
 COLOURS = 8
-"""How many the style sheet has. Later runs repeat them, in dashed lines."""
+"""The number of colours in the style sheet. Later runs repeat them, in dashed lines."""
 
 
 def tag(name: str, *children: Element | str, **attributes: object) -> Element:

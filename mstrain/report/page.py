@@ -151,7 +151,7 @@ def _configs(runs: Runs) -> list[Element]:
 
 
 def _grouped(paths: Iterable[str]) -> list[str]:
-    """Each path once, beside those that start as it does, and else in the order given."""
+    """Return the distinct paths, grouped by their first part and else in the order given."""
     places: dict[str, int] = {}
 
     def place(path: str) -> list[int]:

@@ -30,7 +30,7 @@ class ReportedRun:
     curves: dict[str, Points]
     class_names: tuple[str, ...]
     confusion: Counter[tuple[int, int]] | str | None
-    """Text says why a run with classes has none."""
+    """The confusion counts or, as text, the reason why a run with classes has none."""
 
 
 def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
@@ -43,7 +43,7 @@ def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
 
 
 def number_at(row: Any, path: str) -> float | None:
-    """The finite number at a dotted path, if there is one."""
+    """Return the finite number at a dotted path, if there is one."""
     for key in path.split("."):
         row = row.get(key) if isinstance(row, dict) else None
     is_number = type(row) in (int, float) and abs(row) < 1e300 and isfinite(row)
@@ -51,7 +51,7 @@ def number_at(row: Any, path: str) -> float | None:
 
 
 def score_paths(row: Any) -> list[str]:
-    """The dotted paths of the metrics in a summary or an epoch's row, with the loss last."""
+    """List the dotted paths of the metrics in a summary or an epoch's row, with the loss last."""
     scores = row.get("eval") if isinstance(row, dict) else None
     names = [name for name in scores if name != "samples"] if isinstance(scores, dict) else []
     return [f"eval.{name}" for name in sorted(names, key="loss".__eq__)]
@@ -91,7 +91,7 @@ def _confusion(folder: RunFolder) -> Counter[tuple[int, int]] | str:
 
 
 def _flattened(entry: Entry, path: str) -> Iterator[tuple[str, str]]:
-    """Paths are as in an override."""
+    """Yield each value with its dotted path, spelt as in an override."""
     children: list[tuple[str, Entry]] = []
     if isinstance(entry.value, dict):
         children = list(entry.value.items())

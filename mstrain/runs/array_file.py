@@ -73,7 +73,7 @@ def row_blocks(array: Array) -> Iterator[Array]:
 
 
 def is_finite(array: Array, may_be_infinite: bool = False) -> bool:
-    """Without a mask as large as the array."""
+    """Check that all values are finite, without allocating a mask as large as the array."""
     is_sound = (lambda rows: ~np.isnan(rows)) if may_be_infinite else np.isfinite
     return all(is_sound(rows).all() for rows in row_blocks(array))
 

@@ -15,7 +15,7 @@ from mstrain.runs.folder import CHECKPOINTS, FORMAT, RunFolder, check_format
 from mstrain.runs.writer import RunWriter
 
 KEPT = 2
-"""The newest, and one to fall back on."""
+"""How many checkpoints are kept: the newest, and one to fall back on."""
 
 _HEADER, _BEST = "mstrain", "best/"
 _FILE_NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -37,14 +37,14 @@ class Damaged(Exception):
 
 
 def checkpoint_paths(folder: RunFolder) -> list[Path]:
-    """Oldest first."""
+    """List the run's checkpoints, oldest first."""
     names = (_FILE_NAME.fullmatch(path.name) for path in (folder.path / CHECKPOINTS).glob("*"))
     steps = sorted((int(found[1]), found[0]) for found in names if found)
     return [folder.path / CHECKPOINTS / name for _, name in steps]
 
 
 def write_checkpoint(folder: RunWriter, checkpoint: Checkpoint[Arrays]) -> None:
-    """Older ones go only once this one is safely on the disk."""
+    """Write a checkpoint, and delete older ones only once it is safely on the disk."""
     arrays = {**checkpoint.state, **{_BEST + name: each for name, each in checkpoint.best.items()}}
     header: dict[str, Any] = {"format": FORMAT, "tally": checkpoint.progress}
     header["checksum"] = _checksum(header, arrays)
@@ -57,7 +57,7 @@ def write_checkpoint(folder: RunWriter, checkpoint: Checkpoint[Arrays]) -> None:
 def newest_checkpoint(
     folder: RunWriter, note: Callable[[str], None]
 ) -> Checkpoint[dict[str, StoredArray]] | None:
-    """The newest whole one. Those after it get `.damaged` added to their names."""
+    """Return the newest intact checkpoint. Newer ones get `.damaged` added to their names."""
     damaged: dict[Path, Damaged] = {}
     for path in reversed(checkpoint_paths(folder)):
         try:
@@ -79,7 +79,7 @@ def newest_checkpoint(
 
 
 def read_checkpoint(path: Path) -> Checkpoint[dict[str, StoredArray]]:
-    """The arrays stay in the file until they are read."""
+    """Open and verify a checkpoint. Its arrays stay in the file until they are read."""
     try:
         arrays, metadata = open_arrays(path)
         names, header = list(arrays), json.loads(metadata[_HEADER])
@@ -94,7 +94,7 @@ def read_checkpoint(path: Path) -> Checkpoint[dict[str, StoredArray]]:
 
 
 def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
-    """Every later format has to keep this, as the version is read only once it matches."""
+    """Later formats must keep this checksum, as it is verified before the version is read."""
     checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), checksum)

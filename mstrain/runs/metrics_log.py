@@ -13,7 +13,7 @@ from mstrain.core.dtypes import Array
 
 
 class StepResults(NamedTuple):
-    """One value for each step."""
+    """The results of consecutive steps. Each array has one value a step."""
 
     rows: Array
     losses: Array
@@ -33,15 +33,15 @@ class _StepRow(NamedTuple):
 
 
 class MetricsLog:
-    """Keeps rows as numbers, and formats many at once. What it writes is the same whenever."""
+    """Writes `metrics.jsonl`. Rows are buffered, which never changes what is written."""
 
     def __init__(self, file: BinaryIO, every: int, rates_after: Callable[[Array], Array]) -> None:
         self._file, self._every, self._rates_after = file, every, rates_after
         self._pending: list[_StepRow | dict[str, Any]] = []
         self.rows = 0
-        """How many the file has."""
+        """The number of rows in the file."""
         self.mirror: Callable[[Iterable[dict[str, Any]]], None] | None = None
-        """Also gets each row that is written."""
+        """A function that also gets each row that is written."""
 
     def rewind(self, rows: int) -> None:
         """Drop all but the first `rows` rows, or as many whole ones as there are."""
@@ -54,7 +54,7 @@ class MetricsLog:
         self._file.truncate()
 
     def add_steps(self, results: StepResults, steps: range, epoch: int, updates: int) -> None:
-        """`steps` numbers the results's first steps, and `updates` were made before them."""
+        """Log results. `steps` are their numbers, and `updates` were made before them."""
         logged = slice(-steps.start % self._every, len(steps), self._every)
         if not (numbers := steps[logged]):
             return
@@ -93,7 +93,7 @@ class MetricsLog:
 
 
 class NoLog(MetricsLog):
-    """For the ranks that write nothing."""
+    """A log that discards its rows, for the ranks that write nothing."""
 
     def __init__(self) -> None:
         self.rows = 0

@@ -27,7 +27,7 @@ def require_tensorboard(location: Location) -> None:
 
 @contextmanager
 def mirroring(folder: RunFolder) -> Iterator[Callable[[Iterable[dict[str, Any]]], None]]:
-    """A function that adds rows to a new log, which starts with those that the run has already."""
+    """Yield a function that adds rows to a new log, which starts with the run's earlier rows."""
     from tensorboardX.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
     from tensorboardX.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
     from tensorboardX.record_writer import RecordWriter  # type: ignore[import-untyped]

@@ -41,7 +41,7 @@ class Evaluator:
     before_batch: Callable[[], None] = lambda: None
 
     def evaluate(self, split: Split, extra: Sequence[Metric] = ()) -> Scores:
-        """The loss is on the labels as the network learns them. `extra` is fed like the metrics."""
+        """Score the split, and also update `extra`. The loss is on the scaled labels."""
         objective = self.model.objective
 
         def outputs(rows: Array) -> list[Array]:
@@ -115,7 +115,7 @@ class Evaluator:
         }
 
     def _loss(self, outputs: list[Array], targets: Array) -> tuple[float, float]:
-        """Return the summed loss, and what it weighs in a mean. A loss that is a sum weighs 0."""
+        """Return the summed loss and its divisor, which is 0 for a loss that is a sum."""
         objective = self.model.objective
         assert objective.criterion is not None
         with alone():  # every rank has all the outputs by now
@@ -125,7 +125,7 @@ class Evaluator:
             return (loss, 0.0) if divisor is None else (loss * float(divisor), float(divisor))
 
     def _merge(self, accumulators: Sequence[Metric]) -> None:
-        """In the order of the ranks, so that all of them come to the same bits."""
+        """Merge the ranks' totals in rank order, so that every rank gets the same bits."""
         for accumulator in accumulators if self.ranks.size > 1 else ():
             first, *others = self.ranks.all_gather(accumulator, "merges a metric")
             accumulator.total = first.total

@@ -14,7 +14,7 @@ from mstrain.runtime import parallel
 
 
 def own_part(batch: Batch) -> Batch:
-    """Of a batch that is here as a whole."""
+    """Return this rank's rows of a full batch."""
     if parallel.division is None:
         return batch
     own = parallel.own_rows(total := len(batch[0]))
@@ -22,7 +22,7 @@ def own_part(batch: Batch) -> Batch:
 
 
 def as_parts(loaded: Iterator[Batch], samples: int, batch_size: int) -> Iterator[Batch]:
-    """Tell the size of the whole to batches that were loaded as this rank's rows of `samples`."""
+    """Mark batches of this rank's rows with the size of the full batch."""
     if parallel.division is None:
         return loaded
     return map(
@@ -31,7 +31,7 @@ def as_parts(loaded: Iterator[Batch], samples: int, batch_size: int) -> Iterator
 
 
 def own_batches(split: Split, rows: Array, batch_size: int) -> Iterator[Batch]:
-    """The samples at `rows`, `batch_size` at a time among all ranks."""
+    """Yield this rank's part of the samples at `rows`, in full batches of `batch_size`."""
     if parallel.division is None:
         yield from batches(split, rows, batch_size)
         return

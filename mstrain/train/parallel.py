@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 def merged_on_ranks(
     source: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
 ) -> Entry:
-    """As `merged`, and joins the other ranks if it has `parallel`, so that a mistake shows once."""
+    """Merge the config. With `parallel`, join the ranks first so that errors show once."""
     try:
         entry = merged(source, overrides)
     except UsageError:
@@ -39,7 +39,7 @@ def merged_on_ranks(
 
 
 def _seems_parallel(source: object, overrides: Sequence[str]) -> bool:
-    """Of a config that cannot be read. To join processes that train alone would wait for ever."""
+    """Guess whether an unreadable config is parallel. Joining lone processes would hang."""
     lines = list(overrides)
     if isinstance(source, str | PathLike):
         with suppress(OSError), open(expanduser(source), errors="replace") as file:
@@ -53,7 +53,7 @@ def needs_launch(config: Config) -> bool:
 
 
 def ranks_of(config: Config) -> World:
-    """The ranks that were started for the config. Without `parallel`, a process works alone."""
+    """Return the config's ranks. Without `parallel`, this process is the only one."""
     if config.parallel is None:
         return World()
     ranks, wanted = world(), config.parallel.device_num
@@ -66,7 +66,7 @@ def ranks_of(config: Config) -> World:
 
 
 def divided(config: Config, rank: int | None = None) -> AbstractContextManager[None]:
-    """A block in which a graph is one rank's share: this process's, unless another is named."""
+    """Compile graphs as one rank's shard within the block. The default is this process's."""
     if config.parallel is None:
         return alone()
     return parallel.auto_parallel_context(
@@ -78,7 +78,7 @@ def divided(config: Config, rank: int | None = None) -> AbstractContextManager[N
 
 
 def alone() -> AbstractContextManager[None]:
-    """A block in which a graph is whole, and involves no other rank."""
+    """Compile graphs unsharded within the block, with no other rank involved."""
     if parallel.division is None:
         return nullcontext()
     return parallel.auto_parallel_context(parallel_mode=parallel.ParallelMode.STAND_ALONE)
@@ -87,7 +87,7 @@ def alone() -> AbstractContextManager[None]:
 def on_new_ranks(
     config: Config, work: Callable[..., Value], hear: Callable[..., None], ranks: int
 ) -> Value:
-    """Start the ranks, and return rank 0's `work(config, tell)`. `hear` gets what it tells."""
+    """Start the ranks and return rank 0's `work(config, tell)`. Its messages go to `hear`."""
     from mstrain.distributed.calling import call_on_ranks
 
     if ranks > MOST_RANKS:
@@ -112,7 +112,7 @@ def components_of(config: Config) -> list[Component]:
 
 
 def _modules_of(config: Config) -> list[str]:
-    """Those that have registered the config's types, and that `plugins` may not name."""
+    """List the modules that registered the config's types, as `plugins` may omit some."""
     specs = components_of(config)
     for spec in specs:
         if spec.factory.__module__ == "__main__":

@@ -27,7 +27,7 @@ class Goal(NamedTuple):
 
 
 class Diverged(RunError):
-    """The numbers are beyond repair."""
+    """The loss or the weights are no longer finite, so the run cannot go on."""
 
     @staticmethod
     def shown_by(symptom: str) -> Diverged:
@@ -42,12 +42,12 @@ class Progress:
 
     step: int = 0
     epoch: int = 1
-    """The first one that has no row in the metrics yet."""
+    """The first epoch that has no row in the metrics yet."""
     samples: int = 0
     skipped_steps: int = 0
     overflows_in_a_row: int = 0
     loss_sum: float = 0.0
-    """Over those samples of this epoch whose batches had a finite loss."""
+    """The loss summed over this epoch's samples, without batches whose loss was not finite."""
     loss_samples: int = 0
     seconds: float = 0.0
     stepping_seconds: float = 0.0
@@ -57,7 +57,7 @@ class Progress:
     epochs_without_gain: int = 0
 
     def count(self, results: StepResults, may_skip: bool) -> None:
-        """Add the steps. At one that ends the run, raise with `step` at that one."""
+        """Count the steps. If one diverges, stop counting there and raise."""
         finite = np.isfinite(results.losses)
         if finite.all() and not results.overflows.any():
             self.step += len(finite)
@@ -94,12 +94,12 @@ class Progress:
             )
 
     def open_record(self) -> Record:
-        """The present epoch's row, without its evaluation."""
+        """Return the current epoch's row, without its evaluation."""
         loss = self.loss_sum / self.loss_samples if self.loss_samples else None
         return {"step": self.step, "epoch": self.epoch, "seconds": 0.0, "train": {"loss": loss}}
 
     def gain(self, record: Record, goal: Goal) -> float:
-        """By how much the epoch's evaluation beats the best one so far."""
+        """Return by how much the epoch's evaluation beats the best one so far."""
         if self.best is None:
             return inf
         new, old = record["eval"][goal.metric], self.best["eval"][goal.metric]

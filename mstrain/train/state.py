@@ -24,7 +24,7 @@ _NUMPY, _PYTHON, _SPARES = "random/numpy", "random/python", "random/spare_normal
 
 
 def variables_of(experiment: Experiment) -> dict[str, Parameter]:
-    """Names follow from the config alone, and so hold in every mode and on every device."""
+    """Return the state's variables by name. Names are the same in every mode and device."""
     step = experiment.step
     parts: dict[str, nn.Cell | None] = {"optimizer": step.optimizer, _EMA: experiment.average}
     if isinstance(step, nn.TrainOneStepWithLossScaleCell):
@@ -61,7 +61,7 @@ def capture(experiment: Experiment) -> dict[str, Array]:
 
 
 def first_not_finite(experiment: Experiment, arrays: Mapping[str, Array]) -> str | None:
-    """The name of a variable that has diverged. A constant such as a mask may hold infinities."""
+    """Name a variable that has diverged. A constant such as a mask may hold infinities."""
     for name, variable in variables_of(experiment).items():
         if variable.dtype in FLOATS and not is_finite(arrays[name], not variable.requires_grad):
             return name
@@ -82,7 +82,7 @@ def restore(experiment: Experiment, arrays: Arrays) -> None:
 
 
 def restore_published(objective: nn.Cell, arrays: Arrays) -> None:
-    """Give a model the weights in a checkpoint that users get: the averages, if there are any."""
+    """Load a checkpoint's weights for inference: the moving averages, if it has any."""
     variables = objective.parameters_dict()
     _check_fit(variables, arrays)
     averaged = (name for name in variables if f"{_EMA}/{name}" in arrays)
@@ -99,7 +99,7 @@ def _check_fit(variables: Mapping[str, Parameter], arrays: Arrays) -> None:
 
 
 def assign(variables: Mapping[str, Parameter], arrays: Arrays) -> None:
-    """In place, so that the old values and the new are never in memory together."""
+    """Assign in place, so that the old values and the new are never in memory together."""
     for name, variable in variables.items():
         room, start = variable.storage().reshape(-1).view(uint8), 0
         for piece in pieces(arrays[name]):

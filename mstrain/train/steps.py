@@ -21,7 +21,7 @@ STACKED_BYTES, FEWEST_STACKED = 1 << 19, 8
 
 
 def take_steps(step: nn.TrainOneStepCell, batches: Iterable[Batch]) -> StepResults:
-    """One step for each batch. No result is read before the steps after it are under way."""
+    """Take a step for each batch. Results are read last, so that no step waits for them."""
     rows: list[int] = []
     stacked: list[Sequence[Array]] = []
     single: list[Sequence[Tensor]] = []
@@ -42,7 +42,7 @@ def take_steps(step: nn.TrainOneStepCell, batches: Iterable[Batch]) -> StepResul
 
 
 def next_group_size(size: int, steps: int, seconds: float) -> int:
-    """How many steps fill a group's time, after some took `seconds`. No result depends on it."""
+    """Return the next group's size, given that `steps` took `seconds`. Results do not change."""
     fitting = int(GROUP_SECONDS * steps / max(seconds, 1e-9))
     return max(1, min(fitting, 4 * size, LARGEST_GROUP))
 

@@ -20,7 +20,7 @@ _KEYS = "weight", "pos_weight"
 
 
 def fit_class_weights(spec: LossSpec | None, dataset: Dataset) -> list[float] | None:
-    """Return what a sample of each class weighs, or for flags, a yes beside a no.
+    """Return each class's weight or, for multi-label data, each label's positive weight.
 
     None says that the loss takes its arguments as the config gives them.
     """
@@ -41,7 +41,7 @@ def fit_class_weights(spec: LossSpec | None, dataset: Dataset) -> list[float] | 
 
 
 def _balanced(spec: LossSpec, dataset: Dataset) -> Array:
-    """As in scikit-learn, each class then weighs as much in all."""
+    """Return weights that give every class the same total, as scikit-learn's do."""
     labels = dataset.train.labels
     assert labels is not None
     pieces = (labels[chunk] for chunk in chunks(labels))
@@ -72,7 +72,7 @@ def _by_name(given: Mapping[str, float], dataset: Dataset, spec: LossSpec, key: 
 def weighted(
     spec: LossSpec, weights: Sequence[float], classes: int | None, output: Shape, axis: int | None
 ) -> dict[str, Any]:
-    """Return the loss's arguments that weigh each class so. `axis` is the output's class axis."""
+    """Return the loss's arguments for these class weights. `axis` is the output's class axis."""
     if isinstance(spec.factory, type) and issubclass(spec.factory, nn.CrossEntropyLoss):
         surplus = 0 if axis is None else output[axis] - len(weights)
         return {"weight": [*weights, *[1.0] * surplus]}

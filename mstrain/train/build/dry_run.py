@@ -30,7 +30,7 @@ class CellSummary(NamedTuple):
 
 
 def summarize_cells(experiment: Experiment) -> list[CellSummary]:
-    """Each cell of the network, parents first. The first is the network itself."""
+    """Describe each cell, parents first, starting with the network itself."""
     check_step(experiment)
     cells = dict(experiment.network.cells_and_names())
     outputs = outputs_of(cells, experiment.objective, experiment.batch)
@@ -63,7 +63,7 @@ class StepExplanation(NamedTuple):
 def explain_step(
     experiment: Experiment, source: bool, profile: bool, rank: int = 0
 ) -> StepExplanation:
-    """One rank's training step. Profiling runs its kernels, with zeros for what ranks exchange."""
+    """Explain one rank's step. Profiling runs its kernels, with zeros for exchanged data."""
     config = experiment.config
     devices = 1 if config.parallel is None else config.parallel.device_num
     if rank >= devices:

@@ -11,7 +11,7 @@ from mstrain.nn.layers.normalization import BatchNorm
 
 
 def matching(pattern: str, parameters: Collection[Parameter], location: Location) -> set[Parameter]:
-    """The parameters whose name, or the name of a cell above them, matches. Never none."""
+    """Return the parameters that match by their own or a parent's name. Raise if none does."""
     found = {
         each
         for each in parameters

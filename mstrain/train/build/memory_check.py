@@ -21,7 +21,7 @@ ACTIVATION_COPIES, WEIGHT_COPIES = 2, 16
 
 
 def check_memory(experiment: Experiment) -> None:
-    """Go by the compiled step, which takes less than pynative mode does."""
+    """Refuse a run whose compiled step does not fit in memory. Pynative mode needs more."""
     config = experiment.config
     if config.device != "cpu" or config.parallel is not None:
         return  # a GPU or other ranks need not be here, so their memory is unknown
@@ -39,7 +39,7 @@ def check_memory(experiment: Experiment) -> None:
 
 @contextmanager
 def fitting_memory(experiment: Experiment) -> Iterator[None]:
-    """A block that compiles the step, and refuses one that is too large.
+    """Wrap the step's compilation, and refuse a step that is too large.
 
     Planning a deep network takes seconds, so only a step that may be near the limit is measured.
     """

@@ -32,7 +32,7 @@ class Decisions(NamedTuple):
     """What a run settles when it starts, and keeps under these names in `run.json`."""
 
     task: Mapping[str, Any]
-    """As a config spells it. A config's own `task` goes first."""
+    """The task in config form. A `task` in the config overrides it."""
     tracks_containers: bool = True
     """Whether cells and weights in plain lists, tuples and dicts belong to their cell."""
     class_weights: list[float] | None = None
@@ -48,13 +48,13 @@ class Model:
     objective: Objective
     task: Task
     metrics: Mapping[str, Callable[[], Metric]]
-    """What makes each metric's accumulator, by the metric's name."""
+    """A factory for each metric's accumulator, by the metric's name."""
     outputs: tuple[Spec, ...]
     """What the network gives for a batch."""
     outputs_per_sample: int | None
     """None if an output is about the whole batch, as a penalty is."""
     network: CellSpec
-    """The config's, which now knows the arguments that were inferred."""
+    """The network's spec, with the inferred arguments filled in."""
     decisions: Decisions
 
 

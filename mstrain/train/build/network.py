@@ -25,7 +25,7 @@ class Built(NamedTuple):
     cell: nn.Cell
     outputs: tuple[Spec, ...]
     spec: CellSpec
-    """The cell's spec, which now knows the arguments that were inferred."""
+    """The cell's spec, with the inferred arguments filled in."""
 
 
 def build_network(
@@ -66,7 +66,7 @@ def _arguments(spec: CellSpec, names: list[str]) -> tuple[int | None, ...]:
 
 
 def _head_of(spec: CellSpec) -> CellSpec | None:
-    """The cell whose size follows from the task: the last Dense, or else a last convolution."""
+    """Return the cell that the task sizes: the last Dense, or else a last convolution."""
     sized = [cell for cell in spec.walk() if cell.takes("out_channels")]
     dense = [cell for cell in sized if cell.factory is nn.Dense]
     if dense and "out_channels" not in dense[-1].arguments:
@@ -143,7 +143,7 @@ class _Builder:
         return inferred
 
     def _choices(self, ids: Spec) -> int | None:
-        """How many ids there are, if they come straight from the data."""
+        """Return the number of distinct ids, if they come straight from the data."""
         fields = self._task.data.inputs
         return next((fields[x].choices for x in fields if self._inputs[x] is ids), None)
 
@@ -213,13 +213,13 @@ def weight_bytes(cell: nn.Cell) -> int:
 
 
 def _refuse_early(coming_bytes: int) -> None:
-    """Building thousands of repeats, only to find that they do not fit, would take seconds."""
+    """Refuse repeats that will not fit in memory, as building thousands takes seconds."""
     if coming_bytes * COPIES > usable_memory():
         only_measured(coming_bytes)
 
 
 def _with_fix(error: ShapeError, spec: CellSpec, inferred: dict[str, Any]) -> UsageError:
-    """If a size that could have been inferred was given otherwise, that is the mistake."""
+    """Blame an explicit size that differs from the inferred one, if there is one."""
     for key, size in inferred.items():
         given = spec.arguments.get(key, size)
         if given != size and key not in ("num_classes", "out_channels"):

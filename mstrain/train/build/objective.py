@@ -97,7 +97,7 @@ class Objective(nn.Cell):
         return targets
 
     def share_of(self, part: list[Tensor], whole: list[Tensor]) -> Tensor | float:
-        """How much a micro-batch's loss counts towards the batch's."""
+        """Return the weight of a micro-batch's loss in the whole batch's."""
         loss = self if self.criterion is None else self.criterion.loss
         return share_of(loss, part[-1], whole[-1])
 

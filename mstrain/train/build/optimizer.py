@@ -27,7 +27,7 @@ from mstrain.train.parallel import alone
 def resolve_optimizer(
     spec: OptimizerSpec, steps: int, total_steps: int, in_float16: bool
 ) -> OptimizerSpec:
-    """The spec with the defaults that depend on the run. A list of rates must last for `steps`."""
+    """Fill in the defaults that depend on the run. A list of rates must cover `steps`."""
 
     def resolved(rate: LearningRate | None, location: Location) -> LearningRate | None:
         if isinstance(rate, list) and len(rate) < steps:
@@ -63,7 +63,7 @@ def build_rate(rate: LearningRate | None, steps_per_epoch: int) -> Any:
 
 
 def rates_after(rate: float | list[float] | nn.Schedule | None, updates: Array) -> Array:
-    """The learning rates of the steps that follow these numbers of updates."""
+    """Return the learning rate after each of these numbers of updates."""
     if isinstance(rate, nn.Schedule):
         with alone():  # one rank logs the rates
             return np.broadcast_to(rate.at(updates), updates.shape)

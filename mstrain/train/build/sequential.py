@@ -29,7 +29,7 @@ class Sequential(Cell):
 
 
 def select(values: Mapping[str, Sequence[Value]], references: References) -> tuple[Value, ...]:
-    """The values that the references name, one after another."""
+    """Return the values that the references name, in order."""
     selected: list[Value] = []
     for name, position in references:
         if position is None:
@@ -45,7 +45,7 @@ def select(values: Mapping[str, Sequence[Value]], references: References) -> tup
 
 
 def as_tensors(result: Any) -> tuple[Tensor, ...]:
-    """A cell's one or several outputs."""
+    """Return a cell's outputs as a tuple, also if there is only one."""
     if isinstance(result, Tensor):
         return (result,)
     if isinstance(result, tuple | list) and result and all(isinstance(x, Tensor) for x in result):

@@ -21,9 +21,9 @@ from mstrain.train.build.sequential import as_tensors
 class Probe(NamedTuple):
     outputs: tuple[Spec, ...]
     dtypes: frozenset[DType]
-    """Those in which it is known to compute."""
+    """The dtypes that the cell is known to compute in."""
     bytes: int = 0
-    """Of all the values that it is known to compute, as if each were stored."""
+    """The size of all its known intermediate values, as if each were stored."""
 
 
 def probe(cell: Cell, inputs: Sequence[Spec | None]) -> Probe:
@@ -48,7 +48,7 @@ def probe(cell: Cell, inputs: Sequence[Spec | None]) -> Probe:
 
 
 def _probe_on_zeros(call: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Spec]) -> Probe:
-    """In pynative mode a cell may look at its values, and then it has to be run."""
+    """Run the cell on zeros, as one that reads its values cannot be traced."""
     with journaled() as before:
         outputs = call(*(Tensor.wrap(np.zeros(*spec)) for spec in inputs))
     for variable, value in before.items():
