@@ -48,6 +48,13 @@ class Autoencoder(Regression):
     def decoded(self, predicted: Array) -> Array:
         return self.data.raw_inputs.restore(Tensor(predicted, float64)).asnumpy()
 
+    def columns(self, output: Array) -> dict[str, Array]:
+        """A table's columns keep their names, since the input has them in an order of its own."""
+        columns, names = super().columns(output), self.data.raw_inputs.lists.get("columns", ())
+        if len(set(names)) != len(columns):
+            return columns
+        return dict(zip(names, columns.values(), strict=True))
+
     def export_head(self, output: Tensor) -> Tensor:
         values = self.link.traced(output).reshape(len(output), *self.target.shape)
         unit, offset = (Tensor(each, values.dtype) for each in (self._unit, self._offset))

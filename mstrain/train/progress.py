@@ -57,7 +57,7 @@ class Progress:
     epochs_without_gain: int = 0
 
     def count(self, results: StepResults, may_skip: bool) -> None:
-        """Count the steps. If one diverges, stop counting there and raise."""
+        """Count the steps. If one diverges, raise with `step` set to that one."""
         finite = np.isfinite(results.losses)
         if finite.all() and not results.overflows.any():
             self.step += len(finite)

@@ -42,7 +42,7 @@ def take_steps(step: nn.TrainOneStepCell, batches: Iterable[Batch]) -> StepResul
 
 
 def next_group_size(size: int, steps: int, seconds: float) -> int:
-    """Return the next group's size, given that `steps` took `seconds`. Results do not change."""
+    """Return the next group's size, after `steps` took `seconds`. No result depends on it."""
     fitting = int(GROUP_SECONDS * steps / max(seconds, 1e-9))
     return max(1, min(fitting, 4 * size, LARGEST_GROUP))
 

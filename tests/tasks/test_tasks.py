@@ -1,5 +1,6 @@
 """Every task trains alike in both modes and exports what it predicts. Plugins add their own."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from mstrain.config import load
 from mstrain.errors import UsageError
 from mstrain.inference.export import export
 from mstrain.inference.load import Opening
+from mstrain.inference.predict import predict
 from mstrain.parity.comparison import compare
 from mstrain.parity.kinds import KINDS as COMPARISONS
 from tests.tasks.cases import BASE, KINDS, config_for, problem, saved_config
@@ -111,6 +113,25 @@ def test_an_autoencoder_gives_back_raw_pixels_and_leaves_labels_out(train):
     assert summary["eval"]["rmse"] == pytest.approx(np.sqrt(((again - pixels) ** 2).mean()), 1e-4)
     assert summary["eval"]["rmse"] < summary["baseline"]["rmse"] / 2
     np.testing.assert_allclose(exported(summary, {"input": np.float32(pixels)}), again, atol=1e-4)
+
+
+def test_an_autoencoder_names_a_tables_columns(tmp_path):
+    generator = np.random.default_rng(0)
+    rows = [f"{1000 + z},{a},{'uv'[n % 2]}" for n, (z, a) in enumerate(generator.random((20, 2)))]
+    (table := tmp_path / "table.csv").write_text("\n".join(["z,a,kind", *rows]))
+    config = config_for("autoencoder") | {"data": {"type": "csv", "path": table}}
+    mstrain.run(config, out=tmp_path / "run")
+    predict(Opening(tmp_path / "run"), table, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        first = next(csv.DictReader(file))
+    assert {"z", "a", "kind=u", "kind=v"} <= first.keys()
+    assert float(first["z"]) == pytest.approx(1000, abs=5)
+
+
+def test_masked_values_are_refused(train):
+    x, y = problem("binary", 20, seed=0)
+    with pytest.raises(UsageError, match="has masked values"):
+        train(config_for("binary"), data=(np.ma.masked_less(x, 0), y))
 
 
 def test_a_plugin_adds_a_task_and_a_metric(train, plugin):

@@ -57,6 +57,8 @@ def checked_arrays(
 
 
 def _as_array(values: Any, name: str) -> Array:
+    if np.ma.is_masked(values):
+        raise UsageError(f"{name} has masked values; fill them in, or leave those samples out")
     try:
         array = np.asarray(values)
     except ValueError:
@@ -116,9 +118,10 @@ def as_inputs(x: Array, field: Field, name: str) -> Computed:
 
 def as_labels(y: Array, fitted: Fitted, origin: str) -> Array:
     shape, name = tuple(fitted["label"]["shape"]), f"`y` in {origin}"
+    are_names = y.dtype.kind in "SU" or fitted.get("renumbered") or "masks" in fitted
     if (classes := fitted["classes"]) and not shape and is_one_hot(y):
         y = y.argmax(axis=1)
-    elif (known := fitted["class_names"]) and (y.dtype.kind in "SU" or fitted.get("renumbered")):
+    elif (known := fitted["class_names"]) and are_names:
         y = _numbered(y, known, name)
     elif y.dtype.kind in "SU":
         raise UsageError(f"{name} holds text, but the training's labels were numbers")

@@ -149,6 +149,7 @@ def _build_criterion(
                 f"{spec.type} needs class labels, but the data's labels are {stored.dtype} values;"
                 " use a loss such as MSELoss, or data with classes"
             )
+        _check_ignored(spec, loss, task)
         _check_width(loss, network, outputs[0].shape, stored.shape, classes)
         if targets != stored and isinstance(loss, nn.SoftmaxCrossEntropyWithLogits):
             loss = spec.build(sparse=False)  # mixing has made probabilities of the classes
@@ -161,6 +162,16 @@ def _build_criterion(
         for each in dict.fromkeys([targets, stored]):
             probe(criterion, (*outputs, each))
     return criterion
+
+
+def _check_ignored(spec: LossSpec, loss: nn.Cell, task: Task) -> None:
+    """Refuse a mask's value as `ignore_index`, where the value is not its class's number."""
+    ignored, names = getattr(loss, "ignore_index", None), task.data.class_names
+    if task.predicts_masks and str(ignored) in names and names.index(str(ignored)) != ignored:
+        raise spec.entry.location_of("ignore_index").error(
+            f"`ignore_index` is a class's number, and would not ignore the masks' value {ignored};"
+            f" set `data.mask_ignore: {ignored}` in its place"
+        )
 
 
 def _unweighted(spec: LossSpec) -> dict[str, None]:

@@ -84,6 +84,23 @@ def test_other_images_get_their_own_masks_and_never_the_trainings(tmp_path):
     assert evaluate_run(named, images)["eval"]["iou"] == 1
 
 
+@pytest.mark.parametrize("spelling", ["grey", "colour"])
+def test_masks_in_memory_have_the_values_of_the_files(spelling, tmp_path):
+    run = mstrain.load_run(trained(tmp_path, spelling).path)
+    images = [Image.open(tmp_path / f"train/images/{number}.bmp") for number in range(3)]
+    masks = run.predict(images)
+    assert len(np.unique(masks)) == 3
+    assert run.evaluate((images, masks))["iou"] == 1
+    with pytest.raises(UsageError, match="the class '1', which the training data lacks"):
+        run.evaluate((images, np.ones(masks.shape, int)))
+
+
+def test_a_masks_value_is_refused_as_ignore_index(tmp_path):
+    config = trained(tmp_path).path / "config.yaml"
+    with pytest.raises(UsageError, match="mask_ignore: 200"):
+        mstrain.run(config, "loss.ignore_index=200", out=tmp_path / "other")
+
+
 def test_ignored_pixels_have_no_class(tmp_path):
     images, masks = write_scenes(tmp_path)
     data = ImageFolder(images, masks=masks, mask_ignore=200).load(0)
