@@ -18,12 +18,12 @@ Built = TypeVar("Built")
 
 
 @dataclass
-class _Tally:
+class _Budget:
     memory: float
     weights: int = 0
 
 
-_tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 _unset = ContextVar("unset", default=False)
 
 
@@ -39,25 +39,25 @@ def unset_weights() -> Iterator[None]:
 
 def within_memory(build: Callable[[], Built]) -> Built:
     """Return `build()`. A large network is first measured without values, then built again."""
-    token = _tally.set(tally := _Tally(usable_memory()))
+    token = _budget.set(budget := _Budget(usable_memory()))
     try:
         built = build()
     finally:
-        _tally.reset(token)
-    return built if tally.weights <= DRAWN_AT_ONCE else build()
+        _budget.reset(token)
+    return built if budget.weights <= DRAWN_AT_ONCE else build()
 
 
 def only_measured(size: int) -> bool:
     """Count a new weight of `size` bytes, and tell whether it needs no values."""
     if _unset.get():
         return True
-    if (tally := _tally.get()) is None:
+    if (budget := _budget.get()) is None:
         return False
-    tally.weights += size
-    if tally.weights * COPIES > tally.memory:
+    budget.weights += size
+    if budget.weights * COPIES > budget.memory:
         raise UsageError(
-            f"the network does not fit in memory: its weights reach {tally.weights / 1e9:,.1f} GB"
-            f" here, and training needs {COPIES} times that of the {tally.memory / 1e9:,.1f} GB"
+            f"the network does not fit in memory: its weights reach {budget.weights / 1e9:,.1f} GB"
+            f" here, and training needs {COPIES} times that of the {budget.memory / 1e9:,.1f} GB"
             " that there are; make it smaller"
         )
-    return tally.weights > DRAWN_AT_ONCE
+    return budget.weights > DRAWN_AT_ONCE
