@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _PATH = UserPath()
 
 
-def _takes_run(command: Callable[..., None]) -> Callable[..., None]:
+def takes_run(command: Callable[..., None]) -> Callable[..., None]:
     """Pass the command an `opening`, made of RUN, its overrides and the options below."""
 
     @wraps(command)
@@ -52,7 +52,7 @@ def _say(line: str) -> None:
 
 
 @main.command("eval")
-@_takes_run
+@takes_run
 @takes_overrides
 @click.option("--data", type=_PATH, help="Evaluate on all of this file or folder instead.")
 @takes_json
@@ -70,7 +70,7 @@ def evaluate(opening: Opening, data: Path | None, as_json: bool) -> None:
 
 
 @main.command()
-@_takes_run
+@takes_run
 @click.argument("source", metavar="INPUT", type=_PATH)
 @takes_overrides
 @_writes("PATH", "A .csv, .parquet or .npy file, or a folder for masks.")
@@ -85,13 +85,26 @@ def predict(opening: Opening, source: Path, out: Path) -> None:
 
 
 @main.command()
-@_takes_run
+@takes_run
 @takes_overrides
-@_writes("FILE.onnx")
-def export(opening: Opening, out: Path) -> None:
-    """Write a trained run's network as ONNX, for any batch size."""
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["onnx", "hf", "peft"], case_sensitive=False),
+    default="onnx",
+    help="By default ONNX. hf is a folder for transformers, and peft the adapters alone.",
+)
+@_writes("PATH", "The .onnx file, or the folder.")
+def export(opening: Opening, form: str, out: Path) -> None:
+    """Write a trained run's network as ONNX, for any batch size, or for Hugging Face."""
     from mstrain.inference.export import export
+    from mstrain.inference.publish import publish
 
+    if form != "onnx":
+        with working():
+            notes = publish(opening, out, adapters_only=form == "peft")
+        _say(". ".join([f"Wrote {out}", *notes]))
+        return
     with working():
         ports = export(opening, out)
     _say(f"Wrote {out}")

@@ -59,6 +59,20 @@ class EarlyStop:
     min_delta: Annotated[float, Ge(0)] = 0.0
 
 
+@dataclass(frozen=True)
+class Lora:
+    """Adapters of this `rank`, whose results count `alpha` / `rank` times: by default twice."""
+
+    rank: Annotated[int, Gt(0), Le(4096)] = 8
+    alpha: Annotated[float, Gt(0)] | None = None
+    dropout: Annotated[float, Ge(0), Lt(1)] = 0.0
+    targets: list[str] | None = None
+
+    @property
+    def scaling_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
+
 def _read_weights(entry: Entry) -> str:
     """A path that holds from any folder, or a Hugging Face name as it is."""
     word = entry.word("a file, a run folder or a Hugging Face name")
@@ -70,6 +84,13 @@ _EARLY_STOP = Form(
     lambda: {
         "anyOf": [schema_of(Count), mapping_schema(keys_of(EarlyStop))],
         "title": "a number of epochs, or a mapping with patience, metric and min_delta",
+    },
+)
+_LORA = Form(
+    lambda entry: read_settings(Lora, entry.expanded("rank"), "`lora`"),
+    lambda: {
+        "anyOf": [schema_of(Count), mapping_schema(keys_of(Lora))],
+        "title": "a rank, or a mapping with rank, alpha, dropout and targets",
     },
 )
 _PATTERNS = Form(
@@ -95,6 +116,7 @@ class Train:
     early_stop: Annotated[EarlyStop | None, _EARLY_STOP] = None
     init_from: Annotated[str | None, _WEIGHTS] = None
     freeze: Annotated[tuple[str, ...] | None, _PATTERNS] = None
+    lora: Annotated[Lora | None, _LORA] = None
     checkpoint_every: Count | None = None
     log_every: Count | None = None
     tensorboard: bool = False

@@ -90,7 +90,7 @@ def opened(opening: Opening) -> Iterator[OpenRun]:
         if weights is None:
             _restore_last(model, folder)
         else:
-            restore_weights(model.objective, weights)
+            restore_weights(model.saved, weights)
         model.objective.set_train(False)
         yield OpenRun(opening, folder, manifest, config, stored, model)
 
@@ -121,7 +121,7 @@ def _restore_last(model: Model, folder: RunFolder) -> None:
             _log.info("%s is damaged (%s)", path, cause)
             continue
         _log.info("Using the weights after step %s", f"{checkpoint.progress['step']:,}")
-        return state.restore_published(model.objective, checkpoint.state)
+        return state.restore_published(model.saved, checkpoint.state)
     raise UsageError(f"{folder.path} has no whole checkpoint, and so no last weights")
 
 

@@ -6,18 +6,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mstrain import nn
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.data.batches import Batch, batches
+from mstrain.data.buckets import bucket_lengths, by_length
 from mstrain.errors import RunError, UsageError
 from mstrain.inference.load import OpenRun
+from mstrain.models.published.files import FITTED_KEY
+from mstrain.tasks.language_model import LanguageModel
 
 GROUPED_VALUES = 1 << 18
 """Batches are joined until they hold so many outputs, as small ones are slow to handle."""
+SORTED_BATCHES = 256
+"""The texts of so many batches are sorted by length together."""
 
 
 def check_predicts(run: OpenRun) -> None:
+    if isinstance(run.model.task, LanguageModel) and FITTED_KEY in run.data.fitted:
+        raise UsageError("a pretrained language model gives text: use `generate`, or --embeddings")
     if run.model.objective.criterion is None and run.data.label is not None:
         raise UsageError(
             "with `loss: none` this network takes the labels too, and gives a loss and no"
@@ -25,29 +33,42 @@ def check_predicts(run: OpenRun) -> None:
         )
 
 
-def first_outputs(run: OpenRun, split: Split, padded: bool = False) -> Iterator[Array]:
-    """Yield the network's first output for all samples, in order, some at a time.
+def first_outputs(
+    run: OpenRun, split: Split, padded: bool = False, cell: nn.Cell | None = None
+) -> Iterator[Array]:
+    """Yield the first output of the network, or of `cell`, for all samples in order, in groups.
 
     If `padded`, a short batch is filled up to one of three sizes, so that few graphs serve all.
     """
-    predictor, size = run.model.objective.predictor, run.batch_size
+    cell, size = cell or run.model.objective.predictor, run.batch_size
+    if (lengths := bucket_lengths(split, run.data.fitted)) is None:
+        yield from _outputs(cell, split, np.arange(len(split)), size, padded)
+        return
+    for start in range(0, len(split), SORTED_BATCHES * size):
+        rows = np.arange(start, min(start + SORTED_BATCHES * size, len(split)))
+        parts = list(by_length(split, lengths, rows, size))
+        outputs = [x for part, own in parts for x in _outputs(cell, part, rows[own], size, padded)]
+        yield np.concatenate(outputs)[np.concatenate([own for _, own in parts]).argsort()]
+
+
+def _outputs(cell: nn.Cell, split: Split, rows: Array, size: int, padded: bool) -> Iterator[Array]:
     pending: list[Array] = []
     done = 0
-    for batch in batches(split, np.arange(len(split)), size):
-        rows = len(batch[0])
+    for batch in batches(split, rows, size):
+        count = len(batch[0])
         inputs = _padded(batch, size) if padded else batch
-        output = predictor(*inputs)[0].asnumpy()
+        output = cell(*inputs)[0].asnumpy()
         if output.shape[:1] != inputs[0].shape[:1]:
             raise UsageError(
                 f"the network gives shape {output.shape} for {len(inputs[0]):,} samples,"
                 " and so no prediction for each; make that its first output"
             )
-        if np.isnan(output := output[:rows]).any():
-            row = done + int(np.argwhere(np.isnan(output))[0, 0])
+        if np.isnan(output := output[:count]).any():
+            row = rows[done + int(np.argwhere(np.isnan(output))[0, 0])]
             raise RunError(f"the network gives NaN for sample {row + 1:,}; check its values")
         pending.append(output)
-        done += rows
-        if len(pending) * output.size >= GROUPED_VALUES or done == len(split):
+        done += count
+        if len(pending) * output.size >= GROUPED_VALUES or done == len(rows):
             yield np.concatenate(pending)
             pending = []
 

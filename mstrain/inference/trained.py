@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from mstrain import nn
 from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.data.source import inputs_and_labels
+from mstrain.inference.embeddings import Embedder
 from mstrain.inference.evaluate import evaluation_data
+from mstrain.inference.generate import Sampling, TextGenerator
 from mstrain.inference.load import Opening, OpenRun, Weights, opened
 from mstrain.inference.outputs import check_predicts, first_outputs
 from mstrain.train.build.experiment import configured, placed
@@ -61,6 +64,36 @@ class TrainedRun:
     def probabilities(self, inputs: Any) -> Array:
         """Return the probability of each class or label, along the last axis."""
         return self._each(inputs, self._run.model.task.answer_probabilities)
+
+    def embeddings(self, inputs: Any) -> Array:
+        """Return a vector for each sample, as `predict --embeddings` does."""
+        split = self._split(inputs, None, labelled=False)
+        with _turns, placed(self._run.config):
+            return np.concatenate(list(first_outputs(self._run, split, True, self._embedder)))
+
+    def generate(self, prompt: Any, *, chat: bool = False, **sampling: Any) -> str:
+        """Return the text that follows the prompt. A list of messages is a chat.
+
+        `sampling` may have `max_tokens`, `temperature`, `top_p` and `seed`, as the command does.
+        """
+        return "".join(self.stream(prompt, chat=chat, **sampling))
+
+    def stream(self, prompt: Any, *, chat: bool = False, **sampling: Any) -> Iterator[str]:
+        """As `generate`, but yield each piece of the text as soon as it is there."""
+        pieces = self._generator.stream(prompt, Sampling(**sampling), chat)
+        while True:
+            with _turns, placed(self._run.config):
+                if (piece := next(pieces, None)) is None:
+                    return
+            yield piece
+
+    @cached_property
+    def _generator(self) -> TextGenerator:
+        return TextGenerator.of_run(self._run)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._run.model.objective.predictor)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Return the metrics on a table, on (inputs, labels), or else on the held-out data."""

@@ -36,5 +36,5 @@ class Decoder(Protocol):
 
     def new_cache(self, places: int) -> list[Past]: ...
 
-    def next_logits(self, ids: Tensor, cache: list[Past], last: Tensor) -> Tensor:
-        """Append (1, time) `ids`, and return (1, 1, tokens) logits for what follows `ids[last]`."""
+    def next_logits(self, ids: Tensor, cache: list[Past]) -> Tensor:
+        """Append (1, time) `ids`, and return (1, 1, tokens) logits for the token after them."""

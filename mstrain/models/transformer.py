@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 from annotated_types import Le
 
+from mstrain import ops
 from mstrain.core import Tensor, register
 from mstrain.core.dtypes import INTEGERS
 from mstrain.core.shapes import Spec
 from mstrain.errors import ShapeError
+from mstrain.models.cache import Past
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Normal
 from mstrain.nn.layers import (
@@ -39,8 +41,13 @@ class Block(Cell):
         self.fc2 = Dense(4 * width, width, Normal(SIGMA / sqrt(2 * depth)), "zeros")
         self.dropout = Dropout(p=dropout)
 
-    def construct(self, x: Tensor) -> Any:
-        x = x + self.dropout(self.attention(self.norm1(x)))
+    def construct(self, x: Tensor, past: Past | None = None) -> Any:
+        y, attention = self.norm1(x), self.attention
+        if past is None:
+            y = attention(y)
+        else:
+            y = attention.out_proj(past.attend(*attention.project(y, y, y)).flatten(start_dim=2))
+        x = x + self.dropout(y)
         return x + self.dropout(self.fc2(self.fc1(self.norm2(x))))
 
 
@@ -59,6 +66,7 @@ class GPT(Cell):
     ) -> None:
         super().__init__()
         vocabulary, width = count("num_classes", num_classes), count("embed_dim", embed_dim)
+        self.num_heads = num_heads
         self.tokens = Embedding(vocabulary, width, embedding_table=Normal(SIGMA))
         self.positions = PositionEmbedding(
             count("context", context), width, embedding_table=Normal(SIGMA)
@@ -80,3 +88,14 @@ class GPT(Cell):
     def construct(self, ids: Tensor) -> Any:
         x = self.dropout(self.positions(self.tokens(ids)))
         return self.fc(self.norm(self.blocks(x)))
+
+    def new_cache(self, places: int) -> list[Past]:
+        features = self.tokens.embedding_size // self.num_heads
+        return [Past.empty(places, self.num_heads, features) for _ in self.blocks]
+
+    def next_logits(self, ids: Tensor, cache: list[Past]) -> Any:
+        steps = ops.arange(ids.shape[1], dtype=ids.dtype) + cache[0].length
+        x = self.tokens(ids) + ops.embedding(steps, self.positions.embedding_table)
+        for block, past in zip(self.blocks, cache, strict=True):
+            x = block(x, past)
+        return self.fc(self.norm(x[:, -1:]))

@@ -1,14 +1,16 @@
 """The next token, at each position of a text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mstrain.core import register
 from mstrain.core.dtypes import Array
+from mstrain.data import Split
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import UsageError
+from mstrain.tasks.base import Scored, Task
 from mstrain.tasks.classification import Classification
 from mstrain.tasks.links import SOFTMAX
 
@@ -44,3 +46,21 @@ class LanguageModel(Classification):
         chosen = np.take_along_axis(shifted, targets.clip(0)[..., None], -1)[..., 0]
         logarithms: Array = chosen - np.log(np.exp(shifted, out=shifted).sum(-1), dtype=np.float64)
         return logarithms
+
+    def token_baseline(self, train: Split) -> Callable[[Array], list[Array]]:
+        """Return what `ScoredTokens` takes of some labels, from the training's token counts.
+
+        Each count is raised by one, as most of a large vocabulary is never seen.
+        """
+        counts = self.class_counts(train) + 1
+        logarithms, commonest = np.log(counts / counts.sum()), counts.argmax()
+        return lambda labels: [logarithms[labels.clip(0)], np.full_like(labels, commonest)]
+
+
+class ScoredTokens(Scored):
+    """From each label's log-likelihood and the likeliest token, in place of all logits."""
+
+    def __init__(self, task: Task, log_likelihoods: Array, best: Array, targets: Array) -> None:
+        super().__init__(task, log_likelihoods, targets)
+        self.log_likelihoods = self._flat(log_likelihoods.astype(np.float64))
+        self.predicted = self._flat(best.astype(np.int64))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from mstrain.core import random as draws
 from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.data.batches import Batch
+from mstrain.data.buckets import bucket_lengths, by_length
 from mstrain.data.columns import take
+from mstrain.data.fields import IGNORED, LABEL
 from mstrain.distributed import World
 from mstrain.nn.losses import divisor_of
 from mstrain.tasks import Metric, Scored
+from mstrain.tasks.language_model import LanguageModel, ScoredTokens
 from mstrain.train.build.model import Model
+from mstrain.train.build.objective import TokenObjective
 from mstrain.train.local_batches import own_batches
 from mstrain.train.parallel import alone
 
@@ -43,10 +47,21 @@ class Evaluator:
     def evaluate(self, split: Split, extra: Sequence[Metric] = ()) -> Scores:
         """Score the split, and also update `extra`. The loss is on the scaled labels."""
         objective = self.model.objective
+        lengths = bucket_lengths(split, self.model.task.data.fitted)
+
+        def forward(batch: Batch) -> Any:
+            if isinstance(objective, TokenObjective):
+                return objective(*batch, per_token=True)
+            return objective.predictor(*objective.inputs(batch))
 
         def outputs(rows: Array) -> list[Array]:
-            batches = self._batches(split, rows)
-            return _joined([objective.predictor(*objective.inputs(each)) for each in batches])
+            parts = list(by_length(split, lengths, rows, self.batch_size))
+            batches = (batch for part, own in parts for batch in self._batches(part, rows[own]))
+            joined = _joined([*map(forward, batches)])
+            if lengths is None:
+                return joined
+            order = np.concatenate([own for _, own in parts]).argsort()
+            return [each[order] for each in joined]
 
         with self._evaluating():
             if objective.criterion is not None:
@@ -58,6 +73,9 @@ class Evaluator:
 
     def baseline(self, train: Split, split: Split) -> Scores | None:
         """Return the scores of the task's baseline, which is fitted on `train`, if it has one."""
+        if isinstance(self.model.objective, TokenObjective):
+            guess = cast("LanguageModel", self.model.task).token_baseline(train)
+            return self._scores(split, lambda rows: guess(take(split.fields[LABEL], rows)), ())
         if (output := self.model.task.baseline(train)) is None:
             return None
         output = output.astype(np.float32)
@@ -91,7 +109,8 @@ class Evaluator:
         self, split: Split, outputs_of: Callable[[Array], list[Array]], extra: Sequence[Metric]
     ) -> Scores:
         model, samples = self.model, len(split)
-        width = model.outputs_per_sample
+        by_token = isinstance(model.objective, TokenObjective)
+        width = None if by_token else model.outputs_per_sample
         group_size = self.batch_size if width is None else max(1, SCORED_VALUES // max(1, width))
         metrics = {name: make() for name, make in model.metrics.items()}
         accumulators = [*metrics.values(), *extra]
@@ -99,12 +118,17 @@ class Evaluator:
         for start in range(0, samples, group_size):
             rows = np.arange(start, min(start + group_size, samples))
             outputs, targets = outputs_of(rows), take(split.fields[model.task.target_name], rows)
-            if has_loss := len(outputs) == len(model.outputs):  # a baseline has only the first
+            # A baseline has only the first output.
+            if has_loss := by_token or len(outputs) == len(model.outputs):
                 group_loss, group_weight = self._loss(outputs, targets)
                 loss, weight = loss + group_loss, weight + group_weight
             own = slice(self.ranks.rank, None, self.ranks.size)
             if accumulators and len(rows[own]):
-                scored = Scored(model.task, outputs[0][own], targets[own])
+                scored = (
+                    ScoredTokens(model.task, outputs[0][own], outputs[1][own], targets[own])
+                    if by_token
+                    else Scored(model.task, outputs[0][own], targets[own])
+                )
                 for accumulator in accumulators:
                     accumulator.update(scored)
         self._merge(accumulators)
@@ -117,6 +141,9 @@ class Evaluator:
     def _loss(self, outputs: list[Array], targets: Array) -> tuple[float, float]:
         """Return the summed loss and its divisor, which is 0 for a loss that is a sum."""
         objective = self.model.objective
+        if isinstance(objective, TokenObjective):
+            counted = targets != IGNORED
+            return -float(outputs[0][counted].sum(dtype=np.float64)), float(counted.sum())
         assert objective.criterion is not None
         with alone():  # every rank has all the outputs by now
             wanted = objective.targets(Tensor.wrap(targets))

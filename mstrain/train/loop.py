@@ -208,7 +208,7 @@ class Loop:
         _check_evaluation(record)
         with self._published():
             if self._train.early_stop:
-                state.assign(self._experiment.objective.parameters_dict(), self._best.arrays)
+                state.assign(self._experiment.model.saved.parameters_dict(), self._best.arrays)
             yield record
 
     def _finite_state(self) -> dict[str, Array]:

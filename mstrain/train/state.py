@@ -29,8 +29,8 @@ def variables_of(experiment: Experiment) -> dict[str, Parameter]:
     parts: dict[str, nn.Cell | None] = {"optimizer": step.optimizer, _EMA: experiment.average}
     if isinstance(step, nn.TrainOneStepWithLossScaleCell):
         parts["scale"] = step.loss_scaling_manager
-    variables = experiment.objective.parameters_dict()
-    taken = set(variables.values())
+    variables = experiment.model.saved.parameters_dict()
+    taken = set(experiment.objective.get_parameters())
     repeats: Counter[str] = Counter()
     for part, cell in parts.items():
         for variable in () if cell is None else cell.get_parameters():
@@ -43,7 +43,7 @@ def variables_of(experiment: Experiment) -> dict[str, Parameter]:
 
 def model_of(experiment: Experiment) -> Arrays:
     """Return what a model file holds. The arrays are not copies, and last until the next step."""
-    return {name: each.peek() for name, each in experiment.objective.parameters_dict().items()}
+    return {name: each.peek() for name, each in experiment.model.saved.parameters_dict().items()}
 
 
 def capture(experiment: Experiment) -> dict[str, Array]:
@@ -81,9 +81,9 @@ def restore(experiment: Experiment, arrays: Arrays) -> None:
     random.setstate((random.getstate()[0], tuple(python_words), python_normal))
 
 
-def restore_published(objective: nn.Cell, arrays: Arrays) -> None:
+def restore_published(model: nn.Cell, arrays: Arrays) -> None:
     """Load a checkpoint's weights for inference: the moving averages, if it has any."""
-    variables = objective.parameters_dict()
+    variables = model.parameters_dict()
     _check_fit(variables, arrays)
     averaged = (name for name in variables if f"{_EMA}/{name}" in arrays)
     assign(variables, {**arrays, **{name: arrays[f"{_EMA}/{name}"] for name in averaged}})

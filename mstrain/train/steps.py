@@ -25,7 +25,7 @@ def take_steps(step: nn.TrainOneStepCell, batches: Iterable[Batch]) -> StepResul
     rows: list[int] = []
     stacked: list[Sequence[Array]] = []
     single: list[Sequence[Tensor]] = []
-    for _, alike in groupby(batches, lambda batch: batch[0].shape[0]):
+    for _, alike in groupby(batches, lambda batch: batch[0].shape):
         for calls in _stacks(alike):
             rows += [calls[0][0].shape[0]] * len(calls)
             if len(calls) == 1 or single:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, TypeAlias, cast
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, cast
 
 from annotated_types import Gt
 
@@ -23,6 +23,7 @@ from mstrain.models.published.families.base import Purpose
 from mstrain.models.published.files import Description, Repository
 from mstrain.models.published.heads import Classifier, ClassifierStyle, MaskedWords, Vocabulary
 from mstrain.models.published.weights import StoredWeights, Weight, published_weights
+from mstrain.models.resnet import BasicBlock, Bottleneck
 from mstrain.nn.cell import Cell
 from mstrain.nn.weight_budget import unset_weights
 
@@ -43,10 +44,14 @@ def describe(name: str, revision: str | None = None, max_length: int | None = No
     """Fetch what it takes to build the model and to prepare its inputs, but no weights."""
     repository = Repository.find(name, revision)
     model = Description(repository.name, repository.revision, repository.texts(files.CONFIG))
+    others = files.FOR_TEXT if takes_text(model) else files.FOR_IMAGES
+    return replace(model, files={**model.files, **repository.texts(*others)}, max_length=max_length)
+
+
+def takes_text(model: Description) -> bool:
     settings = Settings(model.json(files.CONFIG))
     with _loading(model):
-        others = files.FOR_TEXT if family_of(settings).takes_text else files.FOR_IMAGES
-    return replace(model, files={**model.files, **repository.texts(*others)}, max_length=max_length)
+        return family_of(settings).takes_text
 
 
 def design_of(model: Description) -> Architecture:
@@ -113,14 +118,29 @@ class Pretrained(Cell):
             return self.head(x, self.text.tokens.embedding_table)
         return self.head(x)[..., 0] if purpose == "span" else self.head(x)
 
-    def embed(self, ids: Tensor, mask: Tensor | None = None, *others: Tensor | None) -> Any:
+    def embed(
+        self,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        types: Tensor | None = None,
+        segments: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Any:
         """Return each sample's vector: the mean of a text's tokens, or a pooled image."""
         if not self.family.takes_text:
             return self.body(ids, pooled=True)
-        x = self.body(ids, mask, *others)
+        x = self.body(ids, mask, types, segments, positions)
+        mask = segments if mask is None else mask
         is_real = (ops.ones_like(ids) if mask is None else mask).unsqueeze(-1) != 0
         total = ops.where(is_real, x.astype(widened(x.dtype)), 0).sum(1)
         return total / ops.maximum(is_real.astype(int32).sum(1), 1)
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Recompute block by block, as the whole network at once would save nothing."""
+        for _, cell in self.body.cells_and_names():
+            if isinstance(cell, Block | BasicBlock | Bottleneck):
+                cell.recompute(mode)
+        return self
 
     # As a language model
 
@@ -138,11 +158,11 @@ class Pretrained(Cell):
         blocks = cast("Iterable[Block]", self.text.blocks)
         return [Past.empty(places, x.attention.key_heads, x.attention.features) for x in blocks]
 
-    def next_logits(self, ids: Tensor, cache: list[Past], last: Tensor) -> Any:
+    def next_logits(self, ids: Tensor, cache: list[Past]) -> Any:
         assert self.head is not None
         positions = ops.arange(ids.shape[1], dtype=int32).reshape(1, -1) + cache[0].length
         x = self.text(ids, positions=positions, cache=cache)
-        return self.head(ops.gather(x, last.reshape(1), 1), self.text.tokens.embedding_table)
+        return self.head(x[:, -1:], self.text.tokens.embedding_table)
 
     # Weights
 

@@ -67,7 +67,7 @@ class MultiheadAttention(Cell):
         queries, keys). Masks hide where they are true or, if float, are added to the scores.
         """
         key = query if key is None else key
-        queries, keys, values = self._project(query, key, key if value is None else value)
+        queries, keys, values = self.project(query, key, key if value is None else value)
         scores = (len(queries), self.num_heads, queries.shape[1], keys.shape[1])
         masks = _aligned_masks(scores, key_padding_mask, attn_mask)
         dropout = self.dropout if self.training else 0.0
@@ -88,7 +88,7 @@ class MultiheadAttention(Cell):
             return (result,)
         return result, weights.mean(1) if average_attn_weights else weights
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Queries, keys and values as (batch, time, heads, features)."""
         # Inputs that are the same tensor share one, larger product.
         if query is key is value:

@@ -24,18 +24,20 @@ def matching(pattern: str, parameters: Collection[Parameter], location: Location
 
 
 def freeze(network: nn.Cell, patterns: Sequence[str], location: Location) -> set[Parameter]:
-    """Freeze what the patterns match, in order. One that starts with `!` takes its matches out.
-
-    A BatchNorm whose statistics are frozen normalizes by them, in training too.
-    """
+    """Freeze what the patterns match, in order. One that starts with `!` takes matches out."""
     parameters = list(network.get_parameters())
     frozen = set(parameters) if patterns and patterns[0].startswith("!") else set()
     for pattern in patterns:
         found = matching(pattern.removeprefix("!"), parameters, location)
         frozen = frozen - found if pattern.startswith("!") else frozen | found
+    hold_still(network, frozen)
+    return frozen
+
+
+def hold_still(network: nn.Cell, frozen: set[Parameter]) -> None:
+    """A BatchNorm whose statistics are frozen normalizes by them, in training too."""
     for parameter in frozen:
         parameter.requires_grad = False
     for _, cell in network.cells_and_names():
         if isinstance(cell, BatchNorm) and frozen & {cell.moving_mean, cell.moving_variance}:
             cell.use_batch_statistics = False
-    return frozen

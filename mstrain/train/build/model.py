@@ -16,13 +16,22 @@ from mstrain.core.shapes import Shape, Spec
 from mstrain.data.fields import LABEL, squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError
+from mstrain.models.published.network import Pretrained
 from mstrain.nn.members import detach_plain_containers
 from mstrain.tasks import Metric, Task
 from mstrain.tasks.choice import CUSTOM
 from mstrain.tasks.classification import axis_of_classes
 from mstrain.train.build.class_weights import weighted
+from mstrain.train.build.lora import Saved, apply_lora
 from mstrain.train.build.network import apply_strategy, build_network
-from mstrain.train.build.objective import Criterion, Objective, Predictor, Preparation
+from mstrain.train.build.objective import (
+    Criterion,
+    Objective,
+    Predictor,
+    Preparation,
+    TokenObjective,
+)
+from mstrain.train.build.pretrained import load_base
 from mstrain.train.build.shape_inference import probe, shapes_in_words
 
 _SIZES = ("out_channels", "num_classes")
@@ -46,6 +55,8 @@ class Decisions(NamedTuple):
 @dataclass(frozen=True)
 class Model:
     objective: Objective
+    saved: nn.Cell
+    """Has the parameters that a run's files hold: all, but for a published base under LoRA."""
     task: Task
     metrics: Mapping[str, Callable[[], Metric]]
     """A factory for each metric's accumulator, by the metric's name."""
@@ -74,6 +85,8 @@ def build_model(
     inputs = dict(zip(names, probe(preparation, batch[: len(names)]).outputs, strict=True))
     built, arguments = build_network(config.network, inputs, task, decisions.tracks_containers)
     network, outputs = built.cell, built.outputs
+    if config.train.lora is not None:
+        apply_lora(network, config.train.lora, config.train.entry.location_of("lora"))
     amp.apply_level(network, config.amp.level, config.amp.dtype)
     loss = criterion = None
     if config.loss is not None:
@@ -95,12 +108,20 @@ def build_model(
             task = spec.build(data)
             task.attach(network, loss, outputs[0])
     predictor = Predictor(preparation, network, arguments)
-    objective = Objective(predictor, criterion, task.takes_labels)
+    # Further metrics may ask for all the probabilities.
+    in_tiles = TokenObjective.suits(network, loss) and not config.metrics
+    objective = (TokenObjective if in_tiles else Objective)(predictor, criterion, task.takes_labels)
+    saved: nn.Cell = objective
+    if isinstance(network, Pretrained) and config.train.lora is not None:
+        load_base(network, config.network)
+        base = set(network.untrainable_params())
+        saved = Saved([each for each in objective.get_parameters() if each not in base])
     with config.network.blamed("the network"):
         objective.parameters_dict()  # files hold them by name, so names must differ
     by_sample = all(output.shape[:1] == batch[0].shape[:1] for output in outputs)
     return Model(
         objective=objective,
+        saved=saved,
         task=task,
         metrics=_metrics(config.metrics or (), task, spec),
         outputs=outputs,

@@ -17,6 +17,7 @@ from mstrain.nn.members import detach_plain_containers
 from mstrain.nn.weight_budget import COPIES, only_measured, within_memory
 from mstrain.system.resources import usable_memory
 from mstrain.tasks import Task
+from mstrain.train.build.pretrained import build_pretrained, is_pretrained
 from mstrain.train.build.sequential import References, Sequential, select
 from mstrain.train.build.shape_inference import probe, shapes_in_words
 
@@ -94,7 +95,11 @@ class _Builder:
         """Each cell that has `to_float`, after its descendants."""
 
     def build(self, spec: CellSpec, inputs: tuple[Spec, ...], path: str) -> Built:
-        if spec.factory is not network.Sequential:
+        if not path and is_pretrained(spec):
+            published, pinned = build_pretrained(spec, self._task)
+            with spec.blamed(f"{spec.type} cannot take {shapes_in_words(inputs)}"):
+                built = Built(published, probe(published, inputs).outputs, pinned)
+        elif spec.factory is not network.Sequential:
             built = self._single(spec, inputs, path)
         elif (layout := network.Sequential(**spec.arguments)).repeat is None:
             built = self._list(spec, layout, inputs, path)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from mstrain import nn
 from mstrain.core import Tensor, float32
 from mstrain.core.dtypes import widened
 from mstrain.data import normalization
+from mstrain.data.fields import IGNORED
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError, UsageError
+from mstrain.models.published.network import Pretrained
 from mstrain.nn.losses import share_of
 from mstrain.train.build.sequential import as_tensors
 
@@ -46,9 +48,12 @@ class Predictor(nn.Cell):
         self.preparation, self.network, self.arguments = preparation, network, arguments
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = as_tensors(self.network(*self.network_arguments(inputs)))
+        return tuple(each.astype(widened(each.dtype)) for each in outputs)
+
+    def network_arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
         prepared = self.preparation(*inputs)
-        chosen = (None if each is None else prepared[each] for each in self.arguments)
-        return tuple(each.astype(widened(each.dtype)) for each in as_tensors(self.network(*chosen)))
+        return [None if each is None else prepared[each] for each in self.arguments]
 
 
 class Criterion(nn.Cell):
@@ -100,6 +105,25 @@ class Objective(nn.Cell):
         """Return the weight of a micro-batch's loss in the whole batch's."""
         loss = self if self.criterion is None else self.criterion.loss
         return share_of(loss, part[-1], whole[-1])
+
+
+class TokenObjective(Objective):
+    """A published language model's cross-entropy, which never holds all the logits.
+
+    With `per_token` it gives each label's log-likelihood, and the likeliest token.
+    """
+
+    @staticmethod
+    def suits(network: nn.Cell, loss: nn.Cell | None) -> bool:
+        if not isinstance(network, Pretrained) or type(loss) is not nn.CrossEntropyLoss:
+            return False
+        is_plain = loss.weight is None and not loss.label_smoothing and loss.reduction == "mean"
+        return network.job.purpose == "next" and is_plain and loss.ignore_index == IGNORED
+
+    def construct(self, *batch: Tensor, per_token: bool = False) -> Any:
+        network = cast("Pretrained", self.predictor.network)
+        inputs = self.predictor.network_arguments(batch[:-1])
+        return network.token_loss(*inputs, labels=batch[-1], per_token=per_token)
 
 
 def mean_loss(result: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""Texts, prompts and chats as the tokens of a published model."""

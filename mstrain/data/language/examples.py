@@ -1,0 +1,93 @@
+"""What a language model learns from: texts, prompts with completions, and chats."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mstrain.core.dtypes import Array, int32
+from mstrain.errors import UsageError
+from mstrain.models.published.tokenizer import Tokenizer
+
+ANSWERER = "assistant"
+
+
+class Example(NamedTuple):
+    tokens: Array
+    is_learnt: Array
+    """For each token, whether the loss counts it."""
+    is_plain: bool = False
+    """A plain text can go on in another row. An answer is nothing without its question."""
+
+
+def plain(tokens: Sequence[int] | Array) -> Example:
+    return Example(np.asarray(tokens, int32), np.ones(len(tokens), bool), is_plain=True)
+
+
+def question_of(record: Mapping[str, Any]) -> Any:
+    """What copies of a record share, so that no answer to a held-out question is trained on."""
+    messages = record.get("messages")
+    return messages[:-1] if isinstance(messages, list) else record.get("prompt", record.get("text"))
+
+
+def example_of(record: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
+    """Tokens come from the whole text, as one may span the end of the question."""
+    end = tokenizer.stops[:1]
+    if "messages" in record:
+        return _chat(_messages(record["messages"]), tokenizer)
+    if "prompt" in record or "completion" in record:
+        prompt, completion = _text(record, "prompt"), _text(record, "completion")
+        asked, whole = tokenizer.ids([prompt, prompt + completion])
+        tokens = np.array(whole + end, int32)
+        return Example(tokens, np.arange(len(tokens)) >= _shared(asked, whole))
+    if "text" not in record:
+        raise UsageError("it needs `text`, or `prompt` and `completion`, or `messages`")
+    return plain(tokenizer.ids([_text(record, "text")])[0] + end)
+
+
+def _chat(messages: list[Mapping[str, Any]], tokenizer: Tokenizer) -> Example:
+    texts = [tokenizer.chat(messages)]
+    for turn in (turn for turn, each in enumerate(messages) if turn and each["role"] == ANSWERER):
+        texts += [tokenizer.chat(messages[:turn], asks=True), tokenizer.chat(messages[: turn + 1])]
+    if len(texts) == 1:
+        raise UsageError(f"the chat has no answer with the role `{ANSWERER}` to learn")
+    if not all(texts[0].startswith(each.rstrip()) for each in texts):
+        raise UsageError(
+            "the model's chat template spells a turn otherwise once more follow, so its answers"
+            " cannot be found; give `prompt` and `completion`"
+        )
+    whole, *parts = tokenizer.ids(texts, add_special=False)
+    tokens, is_learnt = np.array(whole, int32), np.zeros(len(whole), bool)
+    for asked, answered in zip(parts[::2], parts[1::2], strict=True):
+        start, end = _shared(asked, whole), _shared(answered, whole)
+        # What the template puts after the answer's last stop is never generated.
+        stops = np.flatnonzero(np.isin(tokens[start:end], tokenizer.stops))
+        is_learnt[start : start + stops[-1] + 1 if len(stops) else end] = True
+    return Example(tokens, is_learnt)
+
+
+def _shared(start: Sequence[int], whole: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
+    pairs = enumerate(zip(start, whole, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(start), len(whole)))
+
+
+def _messages(messages: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(messages, list) or not all(isinstance(each, Mapping) for each in messages):
+        raise UsageError("`messages` must be a list of objects with `role` and `content`")
+    return [
+        {**each, "role": _text(each, "role").strip().lower(), "content": _text(each, "content")}
+        for each in messages
+    ]
+
+
+def _text(record: Mapping[str, Any], key: str) -> str:
+    if not isinstance(text := record.get(key), str):
+        raise UsageError(f"`{key}` is {'missing' if text is None else 'not a text'}")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UsageError(f"`{key}` has half of a character, as if it was cut there") from None
+    return text

@@ -1,0 +1,118 @@
+"""A published model's way from texts and chats to token ids, and back."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn
+
+from mstrain.errors import UsageError
+from mstrain.models.published import files
+from mstrain.models.published.files import Description
+
+_NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
+_GENERATION_TAG = re.compile(r"\b(end)?generation(?=\s*-?%})")
+
+
+class Tokenizer:
+    def __init__(self, model: Description) -> None:
+        if files.TOKENIZER not in model.files:
+            raise UsageError(
+                f"{model.name} has no {files.TOKENIZER}; `transformers` writes one with"
+                " AutoTokenizer's save_pretrained"
+            )
+        self._model = model
+        self._settings = model.json(files.SPECIAL_TOKENS) | model.json(files.TOKENIZER_CONFIG)
+
+    def encodings(self, inputs: Sequence[Any], max_length: int | None = None) -> list[Any]:
+        """Each text or pair, with the model's special tokens. The longer of a pair is cut first."""
+        return list(self._library(max_length).encode_batch(list(inputs))) if inputs else []
+
+    def ids(self, texts: Sequence[str], add_special: bool = True) -> list[list[int]]:
+        encodings = self._library().encode_batch(list(texts), add_special_tokens=add_special)
+        return [list(each.ids) for each in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._library().decode(list(ids), skip_special_tokens=True))
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end a text or an answer. The first is the one that training appends."""
+        stops = [self._library().token_to_id(self._named("eos_token"))]
+        for file in files.GENERATION, files.CONFIG:
+            ids = self._model.json(file).get("eos_token_id")
+            stops += ids if isinstance(ids, list) else [ids]
+        return [each for each in dict.fromkeys(map(_whole, stops)) if each is not None]
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], asks: bool = False) -> str:
+        """Return the chat as the model's template spells it. If it `asks`, an answer follows."""
+        template = self._template
+        tokens = {name: self._named(name) for name in _NAMED_TOKENS}
+        try:
+            return str(template.render(messages=messages, add_generation_prompt=asks, **tokens))
+        except Exception as error:  # a template can fail as any expression can
+            raise UsageError(f"the chat template of {self._model.name} fails: {error}") from None
+
+    @cached_property
+    def _template(self) -> Any:
+        """The template is somebody else's, so it runs in a sandbox."""
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        text = self._model.files.get(files.CHAT_TEMPLATE) or self._settings.get("chat_template")
+        if isinstance(text, list):
+            named = (each for each in text if isinstance(each, dict))
+            text = next((x.get("template") for x in named if x.get("name") == "default"), None)
+        if not isinstance(text, str):
+            raise UsageError(
+                f"{self._model.name} has no chat template; use a model that is tuned for chat, or"
+                " plain prompts"
+            )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _as_json
+        environment.globals["raise_exception"] = _raise
+        # These mark the answers for `transformers`, and add no text.
+        text = _GENERATION_TAG.sub(lambda tag: "endif" if tag[1] else "if true", text)
+        try:
+            return environment.from_string(text)
+        except TemplateError as error:
+            raise UsageError(f"{self._model.name} has a faulty chat template: {error}") from None
+
+    def _named(self, name: str) -> str:
+        token = self._settings.get(name)
+        return str((token.get("content") if isinstance(token, dict) else token) or "")
+
+    def _library(self, max_length: int | None = None) -> Any:
+        try:
+            return _compiled(self._model.files[files.TOKENIZER], max_length)
+        except Exception as error:  # the library raises plain ones
+            raise UsageError(f"cannot read the tokenizer of {self._model.name}: {error}") from None
+
+
+@lru_cache(4)
+def _compiled(text: str, max_length: int | None) -> Any:
+    """The file's own padding and truncation are whatever its last user set, and are replaced."""
+    import tokenizers
+
+    cut = {"max_length": max_length, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+    settings = json.loads(text) | {"padding": None, "truncation": cut if max_length else None}
+    tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    # Only version 1 has this step, and `transformers`, which users keep beside us, holds it back.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _whole(value: Any) -> int | None:
+    return value if type(value) is int else None
+
+
+def _as_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this escapes nothing for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)
