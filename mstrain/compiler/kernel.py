@@ -15,7 +15,9 @@ An instruction's operands are earlier instructions, named by their index in the 
 | store, accumulate | value, [shift] | Access | none; sets that element, or adds to it |
 | reduce_sum, _max, _min | value | | the value combined over all reduced axes |
 | pair | low, high | | two bfloat16 in one word |
-| matmul | two operands | KDims | the sum over the K dimensions of the operands' products |
+| matmul | two operands, [mask] | KDims | the sum over the K dimensions of the operands' products |
+| live_rows | operand | | none; a mask of booleans, false at the points whose matmul may be zero |
+| live_terms | operand | | none; likewise, one after the other, for the steps of one K dimension |
 | operand | | Access | none; where a matmul's operand or a call's input starts |
 | call | operands | Access | none; a library computes the kernel's last node into the access |
 | routine | | a problem | none; before a call's operands, it has the target emit that call's code |
@@ -187,6 +189,12 @@ class Kernel:
     @cached_property
     def matmul(self) -> Instruction | None:
         return next(self.instructions({"matmul"}), None)
+
+    @cached_property
+    def mask(self) -> tuple[str, Access] | None:
+        """The kind of the matmul's mask, and where it lies."""
+        masks = self.instructions({"live_rows", "live_terms"})
+        return next(((each.op, self.body[each.args[0]].attribute) for each in masks), None)
 
     @cached_property
     def call(self) -> Node | None:

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from mstrain.compiler.graph.chunking import in_chunks
 from mstrain.compiler.graph.compounds import expanded
 from mstrain.compiler.graph.layout import Layout, choose_orders
+from mstrain.compiler.graph.narrowing import narrowed
 from mstrain.compiler.graph.rewrite import Rule, rewrite
+from mstrain.compiler.graph.row_masks import with_row_masks
 from mstrain.compiler.graph.simplify import simplify
 from mstrain.compiler.kernel import Access, Buffer, Kernel
 from mstrain.compiler.kernels.barriers import without_barriers
@@ -22,6 +25,7 @@ from mstrain.core.dtypes import Array
 from mstrain.core.graph import Graph, Node
 from mstrain.core.parameter import Parameter
 from mstrain.core.shapes import Order, Shape, row_major
+from mstrain.core.slice_update import update_slice
 
 
 class Target(Protocol):
@@ -30,6 +34,10 @@ class Target(Protocol):
     @property
     def filter_order(self) -> Order:
         """The layout of variables with four axes: convolution weights and their slots."""
+
+    @property
+    def skips_rows(self) -> bool:
+        """Whether its products can leave out the rows that are masked."""
 
     def row_padding(self, row_bytes: int) -> int:
         """How many bytes to leave after each row of a large temporary value."""
@@ -76,7 +84,8 @@ class Plan:
 
 def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | None = None) -> Plan:
     """Compile the graph. Inputs are row-major, unless their strides are given in elements."""
-    graph = rewrite(simplify(expanded(graph, target.expansion)), target.decomposition)
+    graph = in_chunks(narrowed(simplify(expanded(graph, target.expansion))))
+    graph = rewrite(with_row_masks(graph) if target.skips_rows else graph, target.decomposition)
     views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}
     for node, strides in zip(graph.inputs, input_strides or (), strict=False):
         views[node] = views[node]._replace(strides=strides)
@@ -84,7 +93,10 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
 
     variables = {}
     for variable, node in (graph.writes | graph.reads).items():
-        order = target.filter_order if variable.ndim == 4 else row_major(variable.ndim)
+        is_filter = (
+            variable.ndim == 4 and graph.writes.get(variable, node).primitive is not update_slice
+        )
+        order = target.filter_order if is_filter else row_major(variable.ndim)
         view = dense_view(node, order)
         variables[variable] = Placed(view.buffer, node.shape, order)
         if variable in graph.reads:
@@ -110,8 +122,10 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
     updates = {
         result(node, variables[variable].order): variables[variable].buffer
         for variable, node in graph.writes.items()
+        if variable not in lowering.updated_in_place
     }
-    fused = fuse(lowering.kernels, {*updates, *(output.buffer for output in outputs)})
+    kept = (placed.buffer for placed in (*outputs, *variables.values()))
+    fused = fuse(lowering.kernels, {*updates, *kept})
 
     def schedule(kernel: Kernel) -> list[Kernel]:
         return [kernel] if kernel.call or kernel.blocks else target.schedule(kernel)

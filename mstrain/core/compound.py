@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from mstrain.core.autodiff import Tape
 from mstrain.core.dispatch import Primitive
@@ -20,6 +20,8 @@ class Compound(Primitive):
     """Its decomposition defines it. A target that knows nothing better compiles that."""
 
     has_kernels = False
+    is_lowered: ClassVar[bool] = False
+    """Whether the compiler has kernels for it on every target."""
 
     @abstractmethod
     def decomposed(self, *inputs: Any, **params: Any) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from mstrain.core import Tensor
 from mstrain.core.dispatch import as_float
-from mstrain.core.dtypes import FLOATS, widened
+from mstrain.core.dtypes import FLOATS, INTEGERS, widened
 from mstrain.core.precision import composite
 from mstrain.core.primitives import where
 from mstrain.core.scope import scope
@@ -96,7 +96,7 @@ def cross_entropy(
     """
     axis = class_axis(input.shape, target.shape, axis)
     classes, smoothing = input.shape[axis], fraction("label_smoothing", label_smoothing)
-    log_shares = log_softmax(input, axis)
+    log_shares = log_softmax(_without_ignored(input, target, ignore_index, axis), axis)
     if weight is not None:
         if weight.shape != (classes,):
             raise ShapeError(f"{classes} classes need as many weights, not shape {weight.shape}")
@@ -138,9 +138,12 @@ def dense_cross_entropy(
     ignore_index: int | None = -100,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`cross_entropy` of `dense(input, weight, bias)` along the last axis, in float32."""
-    logits = dense(input, weight, bias)
-    logits = logits.astype(widened(logits.dtype))
+    """`cross_entropy` of `dense(input, weight, bias)` along the last axis, in float32.
+
+    In graph mode, as for any dense layer before a loss, many logits are computed in chunks and
+    never stored whole, and the CPU's products skip the rows whose label is ignored.
+    """
+    logits = _wide_logits(input, weight, bias)
     with scope.changed(precision=None):
         return cross_entropy(logits, target, None, ignore_index, reduction, axis=-1)
 
@@ -156,10 +159,24 @@ def dense_log_likelihood(
 
     Both are 0 where the label is ignored.
     """
-    best = dense(input, weight, bias).argmax(-1)
-    if ignore_index is not None:
-        best = where(target == ignore_index, 0, best)
-    return -dense_cross_entropy(input, weight, target, bias, ignore_index, "none"), best
+    logits = _wide_logits(input, weight, bias)
+    with scope.changed(precision=None):
+        losses = cross_entropy(logits, target, None, ignore_index, "none", axis=-1)
+        return -losses, _without_ignored(logits, target, ignore_index, -1).argmax(-1)
+
+
+def _wide_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    logits = dense(input, weight, bias)
+    return logits.astype(widened(logits.dtype))
+
+
+def _without_ignored(logits: Tensor, labels: Tensor, ignore_index: int | None, axis: int) -> Tensor:
+    """Set ignored rows to zero. The compiler sees from this which rows products can skip."""
+    if ignore_index is None or labels.dtype not in INTEGERS or labels.shape == logits.shape:
+        return logits
+    return where(
+        (as_indices(labels) != ignore_index).expand_dims(axis_of(axis, logits.ndim)), logits, 0
+    )
 
 
 def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:

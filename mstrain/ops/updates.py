@@ -2,24 +2,39 @@
 
 from dataclasses import dataclass
 
-from mstrain.core import Parameter, Tensor, int32, primitives
+from mstrain.core import Parameter, Tensor, int32
+from mstrain.core.dispatch import as_tensor
 from mstrain.core.scope import scope
 from mstrain.core.shapes import axis_of, with_size
+from mstrain.core.slice_update import update_slice
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
+from mstrain.ops.creation import as_indices
 
 __all__ = ["ApplyMomentum", "write_slice"]
 
 
 def write_slice(variable: Parameter, values: Tensor, start: Tensor | int, axis: int = 0) -> Tensor:
-    """Overwrite the variable from `start` on along `axis`, and return its new value."""
-    axis = axis_of(axis, variable.ndim)
-    rows = primitives.iota(size=variable.shape[axis], dtype=int32) - start
-    inside = (rows >= 0) & (rows < values.shape[axis])
-    inside = inside.reshape(with_size((1,) * variable.ndim, axis, -1))
+    """Overwrite the variable from `start` on along `axis`, and return its new value.
+
+    What would fall outside is left out. In graph mode only the slice is written, provided that
+    the graph reads the variable only afterwards, as it does a key-value cache.
+    """
+    if not isinstance(variable, Parameter):
+        raise UsageError("write_slice updates its first argument, so that must be a Parameter")
+    axis, first = axis_of(axis, variable.ndim), as_indices(as_tensor(start))
+    fits = values.ndim == variable.ndim and values.shape[axis] <= variable.shape[axis]
+    if not fits or with_size(values.shape, axis) != with_size(variable.shape, axis):
+        raise ShapeError(
+            f"write_slice: shape {values.shape} is no slice of {variable.shape} along axis {axis}"
+        )
+    if first.size != 1:
+        raise ShapeError(f"write_slice: start is one number, not of shape {first.shape}")
+    if not values.size:
+        return variable.value()
     with scope.changed(precision=None):
-        moved = primitives.gather(values.astype(variable.dtype), rows, axis=axis)
-        return variable.set_data(primitives.where(inside, moved, variable)).value()
+        inputs = variable, values.astype(variable.dtype), first.astype(int32).reshape(())
+        return variable.set_data(update_slice(*inputs, axis=axis)).value()
 
 
 def apply_momentum(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mstrain import Parameter, Tensor, ops
+from mstrain.errors import ShapeError
 from tests.formula_checks import Calling, normal
 
 
@@ -18,3 +19,20 @@ def test_only_the_slice_changes_and_nothing_lands_outside(start, mode):
         expected[:, row] = values[:, row - start]
     np.testing.assert_array_equal(result.asnumpy(), expected)
     np.testing.assert_array_equal(cache.asnumpy(), expected)
+
+
+def test_what_was_read_before_keeps_its_values(mode):
+    cache = Parameter(np.arange(4.0, dtype="f"), requires_grad=False)
+
+    def change(values):
+        before = cache.value()
+        ops.write_slice(cache, values, 0)
+        return ops.write_slice(cache, values, 1) - before
+
+    assert Calling(change)(Tensor([7.0, 8.0])).tolist() == [7, 6, 6, 0]
+    assert cache.tolist() == [7, 7, 8, 3]
+
+
+def test_a_slice_that_does_not_fit_is_named():
+    with pytest.raises(ShapeError, match=r"\(2, 3\) is no slice of \(4, 2\)"):
+        ops.write_slice(Parameter(np.zeros((4, 2))), ops.ones((2, 3)), 0)

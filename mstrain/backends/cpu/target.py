@@ -31,6 +31,7 @@ class CpuTarget:
     machine: Machine
     threads: int
     filter_order: Order = (2, 3, 1, 0)
+    skips_rows = True
 
     def row_padding(self, row_bytes: int) -> int:
         """Pad rows that lie a large power of two apart, since they would share a few cache sets."""

@@ -24,6 +24,7 @@ class GpuTarget:
     threads: int = 1 << 18
     """The number of threads that keeps a large device busy: an H100 holds 270,336 at once."""
     filter_order: Order = cudnn.CHANNELS_LAST
+    skips_rows = False
 
     def row_padding(self, row_bytes: int) -> int:
         return 0

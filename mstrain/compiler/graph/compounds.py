@@ -29,15 +29,15 @@ class Routine(Primitive):
         raise NotImplementedError("the compound operation that it stands for is its reference")
 
 
-def expanded(graph: Graph, special: Rules = lambda _: None) -> Graph:
-    """Expand each compound operation by its `special` rule or, failing that, its decomposition."""
+def expanded(graph: Graph, special: Rules | None = None) -> Graph:
+    """Decompose each compound operation. For a target, its `special` rules come first."""
 
     def rule_for(primitive: Primitive) -> Rule | None:
-        if not isinstance(primitive, Compound):
+        if not isinstance(primitive, Compound) or (special and primitive.is_lowered):
             return None
 
         def expand(*inputs: Tensor, **params: Any) -> Tensor:
-            rule = special(primitive)
+            rule = special(primitive) if special else None
             result = rule(*inputs, **params) if rule else None
             return primitive.decomposed(*inputs, **params) if result is None else result
 

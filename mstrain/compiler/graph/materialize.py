@@ -16,13 +16,24 @@ from mstrain.core import primitives as p
 from mstrain.core.dtypes import FLOATS, HALVES, float32
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, dense_strides
+from mstrain.core.slice_update import update_slice
 
 VIEWS = frozenset({p.reshape, p.transpose, p.broadcast, p.strided_slice, p.unfold})
+
+
+class Stored(p.Copy):
+    """Its input, in memory, so that what went into it can be freed."""
+
+    has_kernels = False
+
+
+stored = Stored("stored", lambda x: x)
 ALWAYS_MATERIALIZED = frozenset(
-    {p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min, transform}
+    {p.concat, p.scatter_add, p.reduce_sum, p.reduce_max, p.reduce_min}
+    | {transform, stored, update_slice}
 )
 
-READ_ONCE = frozenset({p.pad, p.concat, p.fold, transform})
+READ_ONCE = frozenset({p.pad, p.concat, p.fold, transform, update_slice})
 """These read each element of their input once, even where the result is larger."""
 
 RECOMPUTED_COST = 12
@@ -50,7 +61,7 @@ def materialized_nodes(graph: Graph, chosen: Orders) -> set[Node]:
             return "its expression is too deep"
         if node.primitive in VIEWS and not (node in repeated and _shuffles(node, orders)):
             return None
-        if _widens(node) and node not in repeated:
+        if widens(node) and node not in repeated:
             return None
         if expression.cost > LARGEST_INLINED:
             return "its expression is too long"
@@ -125,7 +136,7 @@ def _usage(graph: Graph, calls: Collection[Node]) -> tuple[Counter[Node], set[No
     readers = Counter([*graph.outputs, *graph.writes.values()])
     repeated: set[Node] = set()
     for node in reversed(graph.nodes):
-        is_view = node.primitive in VIEWS or (_widens(node) and node not in repeated)
+        is_view = node.primitive in VIEWS or (widens(node) and node not in repeated)
         for operand in set(node.inputs):
             readers[operand] += readers[node] if is_view else 1
             grows = node.size > operand.size and node.primitive not in READ_ONCE
@@ -139,7 +150,7 @@ def _needs_memory(node: Node, calls: Collection[Node]) -> bool:
     return isinstance(node.primitive, p.Contract) or node in calls
 
 
-def _widens(node: Node) -> bool:
+def widens(node: Node) -> bool:
     """Whether this casts a half to float32. Each reader repeats that, so memory holds halves."""
     return node.primitive is p.cast and node.inputs[0].dtype in HALVES and node.dtype == float32
 

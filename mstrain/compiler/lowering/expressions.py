@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar, TypeAlias
 
-from mstrain.compiler.graph.materialize import fold_terms
+from mstrain.compiler.graph.materialize import fold_terms, stored
 from mstrain.compiler.kernel import Access
 from mstrain.compiler.lowering.affine import Position, Space, weighted
 from mstrain.core import primitives as p
@@ -135,6 +135,7 @@ class Expressions(Space):
     _RULES: ClassVar[dict[Primitive, Callable[..., int]]] = {
         p.iota: _iota,
         p.broadcast: _broadcast,
+        stored: _broadcast,
         p.transpose: _transpose,
         p.reshape: _reshape,
         p.strided_slice: _strided_slice,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
 
 from mstrain.compiler.graph.compounds import Routine
+from mstrain.compiler.graph.editing import readers_of
 from mstrain.compiler.graph.layout import Orders
 from mstrain.compiler.graph.materialize import VIEWS, materialized_nodes, view_of
 from mstrain.compiler.kernel import Access, Axis, Body, Buffer, KDim, Kernel
@@ -16,9 +18,11 @@ from mstrain.compiler.lowering.expressions import Expressions, Point
 from mstrain.compiler.lowering.unroll import unrolled
 from mstrain.compiler.lowering.winograd_transform import Matrix, multiplied, transform
 from mstrain.core import primitives as p
-from mstrain.core.dtypes import DType, float32, float64
+from mstrain.core.dtypes import DType, float32, float64, int64
 from mstrain.core.graph import Graph, Node
+from mstrain.core.parameter import Parameter
 from mstrain.core.shapes import Order, Shape, dense_strides, row_major, with_size
+from mstrain.core.slice_update import update_slice
 
 PADDED_ROWS = 64
 """Fewer rows than this cause no cache conflicts, and are not padded."""
@@ -49,6 +53,7 @@ class Lowering:
         self.views = dict(leaves)
         self.kernels: list[Kernel] = []
         self._program_index = 0
+        self.updated_in_place = _updated_in_place(graph)
         materialized = materialized_nodes(graph, orders)
         # A value that is also wanted padded is materialized once, inside its padding.
         self._hosts = {
@@ -76,7 +81,9 @@ class Lowering:
 
     def _materialize(self, node: Node) -> None:
         order, host = self.orders[node], self._hosts.get(node)
-        if host is None or host in self.views:
+        if node in self.updated_in_place.values():
+            view = self.views[node.inputs[0]]
+        elif host is None or host in self.views:
             view = self._new_view(node, order)
         else:
             self.views[host] = self._new_view(host, order)
@@ -89,6 +96,8 @@ class Lowering:
             self._matmul(node, view)
         elif node.primitive is transform:
             self._transform(node, view, **node.params)
+        elif node.primitive is update_slice:
+            self._update_slice(node, view, **node.params)
         elif node.primitive is p.scatter_add:
             self._scatter_add(node, view, **node.params)
         elif isinstance(node.primitive, p.Reduction):
@@ -225,16 +234,33 @@ class Lowering:
         self._fill(node, view, node.shape, 0)
         self._add(updates.shape, row_major(len(updates.shape)), scatter, node, range(axis, after))
 
+    def _update_slice(self, node: Node, view: Access, *, axis: int) -> None:
+        """Rewrite the window nearest to the slice that lies inside, so no two points collide."""
+        whole, values, start = node.inputs
+        length = values.shape[axis]
+
+        def update(e: Expressions, point: Point) -> None:
+            wanted = e.body.cast(e.element(start, ()), int64)
+            position = e.clamp_value(wanted, node.shape[axis] - length + 1)[0] + point[axis]
+            own, inside = e.clamp_value(e.body.add("sub", int64, e.value(position), wanted), length)
+            there, here = ((*point[:axis], at, *point[axis + 1 :]) for at in (position, own))
+            choices = e.element(values, here), e.element(whole, there)
+            e.write(view, there, e.body.add("where", node.dtype, *inside, *choices))
+
+        if node not in self.updated_in_place.values():
+            self.copy(whole, view, self.orders[node])
+        self._add(values.shape, self.orders[node], update, node)
+
     def _matmul(self, node: Node, view: Access) -> None:
         equation = p.Equation.parse(node.params["equation"])
-        sizes = equation.sizes(*(operand.shape for operand in node.inputs))
+        sizes = equation.sizes(*(operand.shape for operand in node.inputs[:2]))
         labels = equation.result + equation.summed
         shape, rank = tuple(sizes[label] for label in labels), len(equation.result)
         factors: list[int | None] = []
 
         def multiply(e: Expressions, point: Point) -> None:
             factors.clear()
-            for operand, own in zip(node.inputs, equation, strict=False):
+            for operand, own in zip(node.inputs, equation[:2], strict=False):
                 index = e.element(operand, tuple(point[labels.index(label)] for label in own))
                 op, dtype, shift, access = e.body.instructions[index]
                 in_memory = op == "load" and not shift
@@ -242,6 +268,9 @@ class Lowering:
                     e.body.add("operand", dtype, attribute=access) if in_memory else None
                 )
             operands = [factor for factor in factors if factor is not None]
+            if mask := node.params.get("mask"):
+                flags = e.element(node.inputs[2], tuple(point[labels.index(n)] for n in mask))
+                operands += _mask_operand(e.body, flags, mask[0] in equation.summed)
             e.write(view, point[:rank], e.body.add("matmul", node.dtype, *operands))
 
         while True:
@@ -295,6 +324,25 @@ class Lowering:
         )
 
 
+def _updated_in_place(graph: Graph) -> dict[Parameter, Node]:
+    """The variables whose only reader is the slice update that gives their new value."""
+    updates = {x: node for x, node in graph.writes.items() if node.primitive is update_slice}
+    readers = readers_of(graph) if updates else {}
+    return {
+        variable: node
+        for variable, node in updates.items()
+        if node.inputs[0] is graph.reads.get(variable) and readers[node.inputs[0]] == [node]
+    }
+
+
+def _mask_operand(body: Body, flags: int, is_summed: bool) -> list[int]:
+    op, dtype, shift, access = body.instructions[flags]
+    if op != "load" or shift:
+        return []
+    operand = body.add("operand", dtype, attribute=access)
+    return [body.add("live_terms" if is_summed else "live_rows", dtype, operand)]
+
+
 def _would_drift(kernel: Kernel) -> bool:
     totals = min(kernel.extents[-1], ROW_TOTALS) if kernel.reduced[-1] else 1
     return kernel.reduced_size > SHORT_SUM * totals
@@ -309,8 +357,17 @@ def _region(view: Access, ranges: Sequence[range]) -> Access:
 def _with_k_dims(kernel: Kernel) -> Kernel:
     """Move the summed axes out of the iteration space and into the matmul."""
     assert kernel.matmul is not None
-    left, right = (kernel.body[operand].attribute.strides for operand in kernel.matmul.args)
+    left, right = (kernel.body[operand].attribute.strides for operand in kernel.matmul.args[:2])
     axes = list(enumerate(zip(kernel.extents, kernel.reduced, strict=True)))
     k_dims = tuple(KDim(n, left[axis], right[axis]) for axis, (n, summed) in axes if summed)
     kept = [Axis(n, False, axis) for axis, (n, summed) in axes if not summed]
+    if kernel.mask:
+        op, access = kernel.mask
+        along = [access.strides[axis] for axis, (_, summed) in axes if summed]
+        across = [access.strides[axis.source or 0] for axis in kept]
+        if (along != [1] or any(across)) if op == "live_terms" else any(along):
+            body = (
+                at._replace(args=at.args[:2]) if at.op == "matmul" else at for at in kernel.body
+            )
+            kernel = replace(kernel, body=tuple(body)).pruned()
     return kernel.with_k_dims(k_dims).reshaped(kept).coalesced()

@@ -9,19 +9,22 @@ are still in the cache.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce
 from itertools import product
 from math import prod
-from operator import mul
+from operator import mul, or_
 
 from mstrain.backends.cpu.codegen.builder import Builder, Pointer, Variable, dot
 from mstrain.backends.cpu.codegen.loop_nest import Block, Point
 from mstrain.backends.cpu.codegen.prefetch import BlockFetcher, RegionFetcher, fetches_during
 from mstrain.backends.cpu.codegen.register_tile import Steps, add_products, transposed
+from mstrain.backends.cpu.codegen.storage_types import from_memory
 from mstrain.backends.cpu.codegen.values import Integer, Value
 from mstrain.backends.cpu.schedule.matmul_tiling import Tiling
 from mstrain.compiler.kernel import Access, KDim
-from mstrain.core.shapes import ceil_div, dense_strides, row_major
+from mstrain.core.dtypes import HALVES, int64
+from mstrain.core.shapes import ceil_div, dense_strides, round_up, row_major
 
 UNROLLED_STEPS = 4
 
@@ -50,6 +53,47 @@ class Rows:
         return self.table[row] if self.table else row * self.step
 
 
+class Mask:
+    """Finds the tiles of rows, or the runs of terms, that a matmul cannot leave out."""
+
+    def __init__(self, builder: Builder, tiling: Tiling, kind: str, access: Access) -> None:
+        self.builder, self.access, self.is_by_row = builder, access, kind == "live_rows"
+        self.rows = Rows(builder, tiling, [access.strides[n] for n in tiling.matmul.row_axes])
+        self.runs = builder.allocate(int64, count=prod(tiling.k_blocks) // UNROLLED_STEPS + 2)
+        """Where each run of terms starts and stops."""
+        self.bounds = builder.variable(0)
+
+    def begin(self, corner: Pointer, starts: Sequence[Integer], k_dims: Sequence[KDim]) -> None:
+        """Take up a block of the K dimensions."""
+        self.corner, builder = corner, self.builder
+        if self.is_by_row:
+            return
+        self.bounds.value = builder.constant(0)
+        whole = k_dims[0].extent // UNROLLED_STEPS * UNROLLED_STEPS
+        with builder.loop(whole, UNROLLED_STEPS) as step:
+            flags = corner + (starts[0] + step)
+            is_live = reduce(or_, (flags[n] for n in range(UNROLLED_STEPS)))
+            self.runs[self.bounds.value] = step
+            self.bounds.value += (self.bounds.value & 1) ^ is_live.to(int64)
+        self.runs[self.bounds.value] = whole
+
+    def any_row(self, first: Integer, count: Integer) -> Value | None:
+        if not self.is_by_row:
+            return None
+        return reduce(or_, (row.load() for row in self.rows.of_tile(self.corner, first, count)))
+
+    def live_runs(self, run: Steps) -> Iterator[tuple[Integer, Steps]]:
+        """Loop over the parts of the run that count, yielding where each starts."""
+        if self.is_by_row:
+            yield 0, run
+            return
+        with self.builder.loop(self.bounds.value, 2) as n:
+            first, stop = self.runs[n], self.runs[n + 1]
+            yield first, run._replace(terms=stop - first, unrolled=UNROLLED_STEPS)
+        if rest := run.terms % UNROLLED_STEPS:
+            yield run.terms - rest, run._replace(terms=rest, unrolled=UNROLLED_STEPS)
+
+
 class TiledMatmul:
     """Emits a tiled matmul. Create it before the loop over tasks, and call `emit` inside that."""
 
@@ -73,16 +117,21 @@ class TiledMatmul:
         kept = tiling.destination
         strides = self._along_rows(kept.access) if kept else self.scratch_strides
         self.sum_rows = Rows(builder, tiling, strides)
+        self.mask = Mask(builder, tiling, *matmul.mask) if matmul.mask else None
 
     def emit(self, block: Block, next_block: Block, continues: Integer = 0) -> None:
         """Emit the block's sums. If `continues` is positive, add them to the destination's."""
         matmul, kept = self.matmul, self.tiling.destination
         left, right = self._corner(matmul.left, block), self._corner(matmul.right, block)
+        if matmul.is_paired:
+            left, right = left.of(matmul.dtype), right.of(matmul.dtype)
         sums = self._corner(kept.access, block) if kept else self.scratch
         for starts, k_dims in self._k_blocks(matmul.k_dims, self.tiling.k_blocks):
             source = right + dot(starts, [dim.right for dim in k_dims])
             if isinstance(self.fetcher, BlockFetcher):
                 self.fetcher.look_ahead(self.arguments, block, next_block, starts)
+            if self.mask:
+                self.mask.begin(self._corner(self.mask.access, block), starts, k_dims)
             panel_step = 1
             if self.tiling.packs:
                 with self._unless_packed(block, starts):
@@ -103,8 +152,7 @@ class TiledMatmul:
         return [access.strides[axis] for axis in self.matmul.row_axes]
 
     def _corner(self, access: Access, block: Block) -> Pointer:
-        start = self.arguments[int(access.buffer)].of(self.matmul.dtype)
-        return start + dot(block.origin, access.strides, access.offset)
+        return self.arguments[int(access.buffer)] + dot(block.origin, access.strides, access.offset)
 
     def _k_blocks(
         self, k_dims: Sequence[KDim], sizes: Sequence[int]
@@ -149,18 +197,53 @@ class TiledMatmul:
             with self._loops(axes) as steps:
                 for column, count in self.builder.strips(columns, lanes, rest):
                     read, written = addresses(steps, column)
-                    written.store(read.load(count, stride).padded(lanes, 0))
+                    written.store(self._load(read, 1, count, stride).padded(lanes, 0))
             return
         for column, count in self.builder.strips(columns, lanes, rest):
             with self._loops(axes[:-1]) as steps:
                 for step, length in self.builder.strips(axes[-1].extent, lanes):
                     read, written = addresses([*steps, step], column)
                     square = [
-                        (read + n * stride).load(length).padded(lanes, 0) for n in range(count)
+                        self._load(read + n * stride, 1, length).padded(lanes, 0)
+                        for n in range(count)
                     ]
                     square += [self._zeros()] * (lanes - count)
                     for n, vector in enumerate(transposed(square)[:length]):
                         (written + n * width).store(vector)
+
+    def _load(self, start: Pointer, operand: int, count: int, stride: int = 1) -> Value:
+        value, dtype = start.load(count, stride), self.matmul.stored[operand]
+        return from_memory(value, dtype, self.matmul.machine) if dtype in HALVES else value
+
+    def _pack_left(
+        self, rows: list[Pointer], axes: list[KDim], is_whole: Value
+    ) -> tuple[list[Pointer], list[KDim]]:
+        """Copy a tile's rows, along the rows or along K, whichever lies side by side."""
+        builder, lanes, packed = self.builder, self.tile.lanes, self.scratch + self.tiling.left_at
+        is_across = self.left_rows.step == 1 and not self.left_rows.table and axes[-1].left != 1
+        height, terms = len(rows), prod(axis.extent for axis in axes)
+        apart = 1 if is_across else round_up(terms, 2 * lanes) + lanes
+        steps = [n for _, n in _packed_steps(axes, round_up(height, lanes) if is_across else 1)]
+
+        def copy(position: Sequence[Integer], row: int, count: int, stride: int) -> None:
+            read = rows[row] + dot(position, [axis.left for axis in axes])
+            value = self._load(read, 0, count, stride)
+            value = value.padded(round_up(count, lanes), 0) if count > 1 else value
+            (packed + dot(position, steps, row * apart)).store(value)
+
+        if is_across:
+            with builder.when(is_whole), self._loops(axes) as position:
+                copy(position, 0, height, 1)
+            with builder.when(is_whole.equals(0)), self._loops(axes) as position:
+                for row in range(height):
+                    copy(position, row, 1, 1)
+        else:
+            with self._loops(axes[:-1]) as outer:
+                for start, count in builder.strips(axes[-1].extent, lanes):
+                    for row in range(height):
+                        copy([*outer, start], row, count, axes[-1].left)
+        moved = [axis._replace(left=step) for axis, step in zip(axes, steps, strict=True)]
+        return [packed + row * apart for row in range(height)], moved
 
     def _multiply(
         self,
@@ -176,7 +259,11 @@ class TiledMatmul:
         for axis in self.matmul.row_axes:
             rows = rows * block.sizes[axis]
         with builder.loop(rows, tile.rows) as first:
-            starts = self.left_rows.of_tile(left, first, rows)
+            starts, steps = self.left_rows.of_tile(left, first, rows), axes
+            if self.tiling.packs_left:
+                is_whole = builder.integer(first + tile.rows) <= rows
+                starts, steps = self._pack_left(starts, axes, is_whole)
+            is_live = self.mask.any_row(first, rows) if self.mask else None
             with builder.loop(block.sizes[-1], tile.width) as column:
                 targets = [
                     row + vector * tile.lanes
@@ -186,7 +273,8 @@ class TiledMatmul:
                 totals = [builder.variable(self._zeros()) for _ in targets]
                 if self.fetcher:
                     self.fetcher.before_tile()
-                self._accumulate(totals, starts, right + column * panel_step, axes)
+                with nullcontext() if is_live is None else builder.when(is_live):
+                    self._accumulate(totals, starts, right + column * panel_step, steps)
                 # Earlier sums come last: terms added to them one by one would be rounded away.
                 if not (isinstance(begun, int) and begun == 0):
                     with builder.when(builder.integer(begun) > 0):
@@ -203,10 +291,11 @@ class TiledMatmul:
         unrolled = ceil_div(inner.extent, ceil_div(inner.extent, UNROLLED_STEPS + 1))
         run = Steps(*inner, unrolled if inner.extent % unrolled == 0 else UNROLLED_STEPS)
         with self._loops(outer) as steps:
-            along = dot(steps, [axis.left for axis in outer])
-            starts = [row + along for row in rows]
-            down = panel + dot(steps, [axis.right for axis in outer])
-            add_products(self.builder, totals, starts, down, run, multiply_add, self._prefetch)
+            for first, part in self.mask.live_runs(run) if self.mask else [(0, run)]:
+                along = dot([*steps, first], [axis.left for axis in axes])
+                starts = [row + along for row in rows]
+                down = panel + dot([*steps, first], [axis.right for axis in axes])
+                add_products(self.builder, totals, starts, down, part, multiply_add, self._prefetch)
 
     def _prefetch(self, multiply_adds: int) -> None:
         if self.fetcher:

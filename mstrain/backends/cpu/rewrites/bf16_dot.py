@@ -6,8 +6,11 @@ words as if they were float32, over half of K.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from mstrain.compiler.graph.row_masks import MaskedContract
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array, bfloat16, float32, uint32
@@ -31,13 +34,15 @@ class Pair(Primitive):
         return np.stack([low, high], -1).astype(bfloat16).view(uint32)[..., 0]
 
 
-class PairedContract(p.Contract):
-    has_kernels = False
+class WideningContract(MaskedContract):
+    """A float32 product, of factors that may be stored in any narrower form."""
 
-    def infer(self, left: Tensor, right: Tensor, *, equation: str) -> Spec:
+    def infer(self, left: Tensor, right: Tensor, *_: Tensor, equation: str, mask: str = "") -> Spec:
         return Spec(super().infer(left, right, equation=equation).shape, float32)
 
-    def reference(self, left: Array, right: Array, *, equation: str) -> Array:
+
+class PairedContract(WideningContract):
+    def reference(self, left: Array, right: Array, *_: Array, equation: str, **__: Any) -> Array:
         labels = Equation.parse(equation)
         halves = (x[..., None].view(bfloat16).astype(float32) for x in (left, right))
         return super().reference(
@@ -46,13 +51,17 @@ class PairedContract(p.Contract):
 
 
 pair, paired_contract = Pair("pair"), PairedContract("paired_contract")
+widening_contract = WideningContract("contract")
 
 
-def contract(left: Tensor, right: Tensor, labels: Equation, lanes: int) -> Tensor:
+def contract(lanes: int, left: Tensor, right: Tensor, *flags: Tensor, **params: str) -> Tensor:
+    labels = Equation.parse(params["equation"])
     along = max(labels.summed[::-1], key=labels.sizes(left.shape, right.shape).__getitem__)
     left = _paired(left, labels.left.index(along), lanes)
     right = _paired(right, labels.right.index(along), lanes)
-    return paired_contract(left, right, equation=str(labels)).astype(bfloat16)
+    if along in params.get("mask", ""):
+        flags, params = (), {"equation": str(labels)}
+    return paired_contract.apply((left, right, *flags), params).astype(bfloat16)
 
 
 def _paired(x: Tensor, axis: int, lanes: int) -> Tensor:

@@ -7,9 +7,12 @@ from math import prod
 from typing import Any
 
 from mstrain.backends.cpu.machine import Machine
-from mstrain.backends.cpu.rewrites import bf16_dot, convolution
+from mstrain.backends.cpu.rewrites import bf16_dot, convolution, sparse_scatter
+from mstrain.backends.cpu.rewrites.bf16_dot import widening_contract
 from mstrain.backends.cpu.rewrites.one_pass_variance import sum_of_deviations
+from mstrain.compiler.graph.materialize import widens
 from mstrain.compiler.graph.rewrite import Rule
+from mstrain.compiler.graph.row_masks import masked_contract
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, HALVES, bfloat16, float32
@@ -26,7 +29,9 @@ PASSES: dict[Primitive, Rule] = {
 def decomposed(primitive: Primitive, machine: Machine) -> Rule | None:
     if primitive in PASSES:
         return partial(_convolution, primitive, machine)
-    if primitive is p.contract:
+    if primitive is p.scatter_add:
+        return sparse_scatter.scatter_add
+    if primitive in (p.contract, masked_contract):
         return partial(_matmul, machine)
     return sum_of_deviations if primitive is p.reduce_sum else None
 
@@ -41,19 +46,30 @@ def _convolution(
     return PASSES[primitive](machine, first, second, **params)
 
 
-def _matmul(machine: Machine, left: Tensor, right: Tensor, *, equation: str) -> Tensor | None:
-    labels = Equation.parse(equation)
+def _matmul(
+    machine: Machine, left: Tensor, right: Tensor, *flags: Tensor, **params: str
+) -> Tensor | None:
+    labels = Equation.parse(params["equation"])
     sizes = labels.sizes(left.shape, right.shape)
     counts = [prod(sizes[n] for n in part) for part in (labels.rows, labels.columns, labels.summed)]
     innermost = next((label for label in labels.result[::-1] if sizes[label] > 1), "")
     uses = 1 if innermost in labels.batch else min(counts)
     if left.dtype == bfloat16 and machine.multiplies_pairs and uses >= bf16_dot.FEWEST_USES:
-        return bf16_dot.contract(left, right, labels, machine.lanes(float32))
-    if left.dtype in HALVES:
-        return _widened(p.contract, left, right, equation=equation)
+        return bf16_dot.contract(machine.lanes(float32), left, right, *flags, **params)
+    if left.dtype in HALVES and uses == 1:
+        return _widened(p.contract, left, right, equation=str(labels))
     if left.dtype not in FLOATS or uses == 1:
         return _multiply_and_sum(left, right, labels, sizes)
-    return None
+    factors = _as_stored(left), _as_stored(right)
+    if HALVES.isdisjoint(x.dtype for x in factors):
+        return None
+    return widening_contract.apply((*factors, *flags), params).astype(left.dtype)
+
+
+def _as_stored(x: Tensor) -> Tensor:
+    """The halves that `x` was widened from, if any. A matmul widens them as it reads them."""
+    assert x.node is not None
+    return Tensor.wrap(x.node.inputs[0]) if widens(x.node) else x
 
 
 def _widened(primitive: Primitive, *inputs: Tensor, **params: Any) -> Tensor:

@@ -18,6 +18,7 @@ UNHIDDEN = 0.5
 
 # For each element of a matmul's operand.
 PACKING = 0.3
+WIDENING = 0.15
 STREAMING = 0.15
 """Reading it from beyond the core's own cache."""
 

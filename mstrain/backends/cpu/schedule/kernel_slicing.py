@@ -45,7 +45,7 @@ class Slicing:
         elif kernel.passes == 1:
             stages = TwoStages.of(kernel, REDUCTIONS)
             slicings.append(Slicing(stages.head, stages))
-        if kernel.matmul and kernel.matmul.attribute:
+        if kernel.matmul and kernel.matmul.attribute and not kernel.mask:
             stages = TwoStages.of(kernel, {"matmul"})
             slicings.append(Slicing(_k_dim_as_axis(stages.head), stages, along_k=True))
         possible = [
@@ -207,4 +207,4 @@ def _axis_as_k_dim(kernel: Kernel, axis: int) -> Kernel:
 
 def _factors(kernel: Kernel) -> tuple[int, ...]:
     assert kernel.matmul is not None
-    return kernel.matmul.args
+    return kernel.matmul.args[:2]

@@ -14,7 +14,7 @@ from mstrain.backends.cpu.machine import Machine
 from mstrain.backends.cpu.schedule import cost_model as cost
 from mstrain.backends.cpu.schedule.blocking import box, with_box
 from mstrain.compiler.kernel import EFFECTS, Access, KDim, Kernel
-from mstrain.core.dtypes import DType
+from mstrain.core.dtypes import HALVES, DType, uint32
 from mstrain.core.shapes import Shape, ceil_div, round_up
 
 MOST_SCATTERED_ROWS = 8
@@ -87,25 +87,33 @@ class MatmulProblem:
     destination: Destination | None
     others: tuple[Access, ...]
     """What the rest of the kernel reads or writes at every point."""
-    is_paired: bool
-    """Whether each element of an operand is two bfloat16."""
+    stored: tuple[DType, DType]
+    """How the left and the right operand lie in memory."""
+    mask: tuple[str, Access] | None
     machine: Machine
 
     @staticmethod
     def of(kernel: Kernel, machine: Machine) -> MatmulProblem:
         assert kernel.matmul is not None
         _, dtype, factors, k_dims = kernel.matmul
-        left, right = (kernel.body[factor].attribute for factor in factors)
-        if left.strides[-1]:
+        left, right = (kernel.body[factor] for factor in factors[:2])
+        if left.attribute.strides[-1]:
             left, right = right, left
             k_dims = [KDim(extent, second, first) for extent, first, second in k_dims]
         k_dims = tuple(sorted(k_dims, key=lambda dim: -abs(dim.left)))
         accesses = (each.attribute for each in kernel.instructions({"load", "store"}))
         others = tuple(dict.fromkeys(access for access in accesses if all(access.strides)))
-        output, is_paired = Destination.of(kernel), kernel.body[factors[0]].dtype != dtype
+        operands, stored = (left.attribute, right.attribute), (left.dtype, right.dtype)
+        mask = None if kernel.mask and kernel.mask[1].strides[-1] else kernel.mask
+        output = Destination.of(kernel)
         return MatmulProblem(
-            kernel.extents, dtype, left, right, k_dims, output, others, is_paired, machine
+            kernel.extents, dtype, *operands, k_dims, output, others, stored, mask, machine
         )
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each element of an operand is two bfloat16."""
+        return self.stored[0] == uint32
 
     @cached_property
     def row_axes(self) -> list[int]:
@@ -140,12 +148,16 @@ class Tiling:
         is_whole = gcd(blocks[-1], matmul.extents[-1]) % self.tile.width == 0
         self.destination = matmul.destination if is_whole else None
         self.packs = not is_whole or matmul.right.strides[-1] != 1 or self._gains_by_packing()
+        self.packs |= matmul.stored[1] in HALVES
+        self.packs_left = matmul.stored[0] in HALVES
+        """Whether each tile's rows are copied before they meet the panels."""
         self.packed_at = 0 if self.destination else round_up(self.rows * self.columns, CACHE_LINE)
+        self.left_at = self.packed_at + prod(self.k_blocks) * self.columns * self.packs
 
     @property
     def scratch_bytes(self) -> int:
-        packed = prod(self.k_blocks) * self.columns * self.packs
-        return (self.packed_at + packed) * self.matmul.dtype.itemsize
+        left = (prod(self.k_blocks) + CACHE_LINE) * round_up(self.tile.rows, self.tile.lanes)
+        return (self.left_at + left * self.packs_left) * self.matmul.dtype.itemsize
 
     def cycles(self, threads: int) -> float:
         matmul, rows, columns = self.matmul, self.rows, self.blocks[-1]
@@ -154,9 +166,10 @@ class Tiling:
         reuses = max(1, min(sharing, tasks if threads == 1 else tasks // (4 * threads)))
         fetching = cost.PACKING if self.packs else cost.STREAMING
         fetching /= reuses if self.rounds == 1 else 1
+        streaming = cost.STREAMING + cost.WIDENING * self.packs_left
         task = (
             self.rounds * self.tile.cycles(rows, columns, ceil_div(matmul.k_size, self.rounds))
-            + matmul.k_size * (columns * fetching + rows * cost.STREAMING)
+            + matmul.k_size * (columns * fetching + rows * streaming)
             + rows * columns * 0.3
             + cost.TASK
         )
