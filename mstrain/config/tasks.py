@@ -22,3 +22,9 @@ class TaskSpec(Component):
 @dataclass(frozen=True, kw_only=True)
 class MetricSpec(Component):
     kind: ClassVar[str] = "metric"
+
+    def __post_init__(self) -> None:
+        if self.type in ("loss", "samples"):
+            raise self.entry.location.error(
+                f"every evaluation has its own `{self.type}`; register the metric by another name"
+            )

@@ -14,6 +14,7 @@ from mstrain.inference.load import Opening
 from mstrain.inference.predict import predict
 from mstrain.parity.comparison import compare
 from mstrain.parity.kinds import KINDS as COMPARISONS
+from mstrain.tasks.metrics.counts import Accuracy
 from tests.tasks.cases import BASE, KINDS, config_for, problem, saved_config
 
 PLUGIN = """
@@ -156,6 +157,12 @@ WIRED = [
     {"type": "Embedding", "embedding_size": 1, "inputs": "input.ids", "name": "table"},
     {"type": "Add", "inputs": ["table", "input.size"]},
 ]
+
+
+def test_a_metric_cannot_pose_as_the_loss(train, own_registry):
+    mstrain.register("loss")(type("Flattering", (Accuracy,), {}))
+    with pytest.raises(UsageError, match="by another name"):
+        train(config_for("binary"), "metrics=[loss]", data=problem("binary", 20, seed=0))
 
 
 @pytest.mark.parametrize("network", ["Named", WIRED])
