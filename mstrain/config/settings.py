@@ -207,7 +207,8 @@ class Config:
         task = self.task.task_class if self.task else None
         if self.loss is _OF_THE_TASK:
             if self.task is None or task is None or task.default_loss is None:
-                raise self.entry.location.error(f"the config needs `loss`, or a `task`: {_LOSS}")
+                why = f"as the task {self.task.type} has none" if self.task else "or a `task`"
+                raise self.entry.location.error(f"the config needs `loss`, {why}: {_LOSS}")
             loss = LossSpec.implied({"type": task.default_loss}, self.task.entry)
             object.__setattr__(self, "loss", loss)
         if self.loss is None and task is not None and task.labels is not None:

@@ -32,7 +32,7 @@ class RunFolder:
         self.path = path
 
     def manifest(self) -> dict[str, Any]:
-        """`run.json`, in the present format."""
+        """Return `run.json`, migrated to the current format."""
         if not (self.path / MANIFEST).is_file():
             raise UsageError(f"{self.path} is not a run's folder: it has no {MANIFEST}")
         manifest = self.read_json(MANIFEST)
@@ -45,7 +45,7 @@ class RunFolder:
         return self._checked(MANIFEST, manifest, schema.form_of_manifest(manifest))
 
     def config(self) -> Entry:
-        """`config.yaml` as text and numbers. Reading it runs nothing."""
+        """Return `config.yaml` as text and numbers. Reading it runs no code."""
         try:
             entry = parse_file(self.path / CONFIG)
         except OSError as error:
@@ -55,7 +55,7 @@ class RunFolder:
         return entry
 
     def summary(self) -> dict[str, Any] | None:
-        """`summary.json`, which a run has once it is finished."""
+        """Return `summary.json`, or None if the run is not finished."""
         if not (self.path / SUMMARY).is_file():
             return None
         return self._checked(SUMMARY, self.read_json(SUMMARY), schema.Summary)
@@ -67,7 +67,7 @@ class RunFolder:
         return self._checked(SEARCH, search, schema.Search)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """The rows of `metrics.jsonl`, but for a last one that is still being written."""
+        """Yield the rows of `metrics.jsonl`, except a last one that is still being written."""
         with (self.path / METRICS).open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
@@ -98,7 +98,7 @@ class RunFolder:
 
 
 def data_path(config: Entry, key: str) -> Path | None:
-    """A path among the `data` keys of a run's config."""
+    """Return a path from the `data` keys of a run's config."""
     entry = (config.get("data") or config).get(key)
     return None if entry is None else entry.path()
 

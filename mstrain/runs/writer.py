@@ -50,7 +50,7 @@ class RunWriter(RunFolder):
             (self.path / name).unlink(missing_ok=True)
 
     def discard_partial_files(self) -> None:
-        """A killed run may have left one."""
+        """Delete the half-written files that a killed run may have left."""
         for folder in self.path, self.path / CHECKPOINTS:
             for path in folder.glob(PARTIAL_FILES):
                 path.unlink()
@@ -64,7 +64,7 @@ class RunWriter(RunFolder):
 
 
 class NoWriter(RunWriter):
-    """For the ranks that write nothing. Their machines need not even have the folder."""
+    """A writer that does nothing, for ranks whose machines may not even have the folder."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,7 +80,7 @@ class NoWriter(RunWriter):
 
 @contextmanager
 def holding(path: Path) -> Iterator[RunWriter]:
-    """The folder, for this process alone. The system lets go of it however the process ends."""
+    """Lock the folder for this process. The system unlocks it however the process ends."""
     try:
         with _open_metrics(path) as file:
             _lock(file, path)
@@ -117,7 +117,7 @@ def check_free(path: Path) -> None:
 
 
 def new_folder(name: str) -> Path:
-    """One under `runs/` that nobody else has."""
+    """Create a folder under `runs/` that no other run has."""
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     numbers = count(2)
     path = RUNS / stem

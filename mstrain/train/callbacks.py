@@ -16,27 +16,27 @@ class Status(NamedTuple):
     learning_rate: float
     samples: int
     seconds: float
-    """Spent on steps so far."""
+    """The time spent on steps so far."""
 
 
 class Callback:
-    """Is told how a run goes. This one logs the notes, and shows nothing else."""
+    """Receives a run's events. This base class logs the notes, and shows nothing else."""
 
     def started(self, experiment: Experiment) -> None:
-        """Before the step is compiled."""
+        """Called before the step is compiled."""
 
     def noted(self, note: str) -> None:
-        """With a sentence that the user should read."""
+        """Called with a sentence that the user should read."""
         logging.getLogger("mstrain").warning(note)
 
     def progressed(self, status: Status) -> None:
-        """After the first step, and then up to ten times a second."""
+        """Called after the first step, and then up to ten times a second."""
 
     def finished_epoch(self, record: dict[str, Any]) -> None:
-        """With the epoch's row of `metrics.jsonl`."""
+        """Called with the epoch's row of `metrics.jsonl`."""
 
     def stopped(self, step: int, folder: Path) -> None:
-        """After a signal, once the step is saved."""
+        """Called after a signal, once the checkpoint is saved."""
         self.noted(
             f"Saved step {step:,}. To go on, give the same command with {resume_options(folder)}"
         )

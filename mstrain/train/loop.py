@@ -35,7 +35,7 @@ REPORT_SECONDS = 0.1
 
 
 class _Stop(Exception):
-    """Leaves the work at a point where the state is whole."""
+    """Raised to stop the training at a point where its state can be saved."""
 
 
 class _Evaluation(NamedTuple):
@@ -175,13 +175,24 @@ class Loop:
             return record, False
         stops_early = self._train.early_stop is not None
         may_be_final = stops_early or self._progress.step == experiment.steps
-        with self._published():
+        with self._saving_on_failure(), self._published():
             evaluation = self._evaluate(self._evaluator(interruptible=True), may_be_final)
         record["eval"] = evaluation.scores
         is_best = self._progress.gain(record, experiment.goal) > 0
         if may_be_final and (is_best or not stops_early):
             self._final = evaluation
         return record, is_best
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A broken held-out image or a plugin's metric must not cost the epoch's training."""
+        try:
+            yield
+        except Exception as error:
+            # One rank may fail alone, and saving takes all of them.
+            if self._ranks.size == 1 and not isinstance(error, _Stop):
+                self._save()
+            raise
 
     def _evaluator(self, interruptible: bool = False) -> Evaluator:
         model, size = self._experiment.model, evaluation_batch_size(self._experiment.config)
@@ -196,13 +207,13 @@ class Loop:
         return _Evaluation(scores, details)
 
     def _published(self) -> AbstractContextManager[None]:
-        """A block within which the network has the weights that users get."""
+        """Within the block, the network has its moving-average weights, if there are any."""
         average = self._experiment.average
         return nullcontext() if average is None else average.applied()
 
     @contextmanager
     def _final_weights(self) -> Iterator[Record]:
-        """As `_published`, once training has ended. It gives the row of those weights' epoch."""
+        """Load the final weights for the block, and yield the row of their epoch."""
         record = self._progress.best if self._train.early_stop else self._progress.last
         assert record is not None
         _check_evaluation(record)
@@ -212,7 +223,7 @@ class Loop:
             yield record
 
     def _finite_state(self) -> dict[str, Array]:
-        """No loss has shown yet what the last update did."""
+        """Return the state once it is known to be finite. No loss has seen the last update."""
         arrays = state.capture(self._experiment)
         if name := state.first_not_finite(self._experiment, arrays):
             raise Diverged.shown_by(f"`{name}` is not finite after step {self._progress.step}")
@@ -287,7 +298,7 @@ class Rehearsal(Loop):
 
     @contextmanager
     def trained(self) -> Iterator[Record]:
-        """A block within which the network has the weights that a model file would have."""
+        """Train, and keep the weights of a model file in the network during the block."""
         self._train_epochs()
         with self._final_weights() as record:
             yield record

@@ -159,6 +159,19 @@ WIRED = [
 ]
 
 
+def test_a_failing_metric_costs_no_training(train, tmp_path, monkeypatch):
+    config, data = config_for("binary"), problem("binary", 40, seed=0)
+    overrides = "train.epochs=1", "train.ema=0.5"
+    whole = train(config, *overrides, data=data)
+    with monkeypatch.context() as patch:
+        patch.setattr(Accuracy, "value", lambda self, total: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(config, *overrides, data=data, out=tmp_path / "failed")
+    assert len(list((tmp_path / "failed/checkpoints").iterdir())) == 1
+    resumed = train(config, *overrides, data=data, out=tmp_path / "failed", resume=True)
+    assert resumed["eval"] == whole["eval"]
+
+
 def test_a_metric_cannot_pose_as_the_loss(train, own_registry):
     mstrain.register("loss")(type("Flattering", (Accuracy,), {}))
     with pytest.raises(UsageError, match="by another name"):
@@ -179,6 +192,8 @@ def test_a_network_takes_inputs_by_name(network, train, plugin):
     ("override", "message"),
     [
         ("task=null", "needs `loss`, or a `task`"),
+        ("task=custom", "needs `loss`, as the task custom has none"),
+        ("metrics=[top5, top5]", "`top5` is listed twice"),
         ("loss=none", "leave out one of the two"),
         ("task=segmentation", "needs a mask of"),
         ("network=[{type: Dense, inputs: input.ids}]", "`ids` names no input of the data"),

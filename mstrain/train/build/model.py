@@ -135,7 +135,12 @@ def _metrics(
     added: Sequence[MetricSpec], task: Task, spec: TaskSpec
 ) -> dict[str, Callable[[], Metric]]:
     own = [MetricSpec.implied({"type": name}, spec.entry) for name in task.metrics]
-    for each in added:
+    for position, each in enumerate(added):
+        if any(earlier.type == each.type for earlier in added[:position]):
+            raise each.entry.location.error(
+                f"`{each.type}` is listed twice, and a run keeps one score of each name; leave"
+                " one out"
+            )
         if task.labels not in each.build().labels:
             raise each.entry.location.error(
                 f"the task {spec.type} has no `{each.type}`; take it out of `metrics`"
