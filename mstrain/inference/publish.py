@@ -49,7 +49,7 @@ def publish(opening: Opening, out: Path, adapters_only: bool) -> list[str]:
             arrays = {each.name: _values(run, network, each) for each in network.weights()}
         with replacing(out / weights_file) as file:
             write_arrays(file, arrays, METADATA)
-    for name in {*files.FOR_TEXT, *files.FOR_IMAGES} - texts.keys():
+    for name in {*files.FOR_TEXT, *files.FOR_IMAGES, files.WORD_PIECES} - texts.keys():
         (out / name).unlink(missing_ok=True)
     for name, text in texts.items():
         with replacing(out / name) as file:

@@ -49,8 +49,9 @@ def fetch(name: str, file: str = WEIGHTS_FILE, revision: str | None = None) -> P
 def _explained(error: Exception, name: str, file: str, revision: str | None) -> MstrainError:
     from huggingface_hub import errors, try_to_load_from_cache
 
-    status = getattr(getattr(error, "response", None), "status_code", None)
     is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+    cause = (error.__cause__ or error) if is_offline else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
     # The cache remembers the files that a revision does not have.
     if isinstance(error, errors.RemoteEntryNotFoundError) or (
         is_offline and try_to_load_from_cache(name, file, revision=revision) is not None
@@ -68,13 +69,14 @@ def _explained(error: Exception, name: str, file: str, revision: str | None) -> 
             f"{name} is neither a path nor a Hugging Face model that you may read; check the"
             " name, or log in with `hf auth login` if the model is private"
         )
+    if status == 404:  # a mirror may not say what it lacks
+        return MissingFileError(f"there is no Hugging Face model {name} with a {file}")
     if status == 401:
         return UsageError("Hugging Face refuses your token; log in again with `hf auth login`")
     if isinstance(error, OSError) and error.filename:
         return RunError(
             f"cannot write {error.filename}: {error.strerror}; set HF_HOME to another folder"
         )
-    cause = (error.__cause__ or error) if is_offline else error
     reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
     return RunError(
         f"cannot download {file} of {name} from Hugging Face ({reason}); check the connection and"

@@ -18,6 +18,7 @@ ANSWERS = {
     "gated": (403, "GatedRepo"),
     "v9": (404, "RevisionNotFound"),
     "absent.json": (404, "EntryNotFound"),
+    "unlisted.json": (404, ""),
     "down": (503, ""),
     "busy": (429, ""),
 }
@@ -117,3 +118,19 @@ def test_offline_a_file_is_missing_only_if_the_hub_has_said_so(monkeypatch):
         fetch("a/b", "absent.json", COMMIT)
     with pytest.raises(RunError, match="cannot download"):
         fetch("a/b", "config.json", COMMIT)
+
+
+def test_a_mirror_need_not_say_what_it_lacks():
+    with pytest.raises(MissingFileError):
+        fetch("a/b", "unlisted.json", COMMIT)
+
+
+def test_files_of_a_pinned_commit_are_asked_for_once(hub, monkeypatch):
+    path = fetch("a/b", revision=COMMIT)
+    with pytest.raises(MissingFileError):
+        fetch("a/b", "absent.json", COMMIT)
+    monkeypatch.setitem(ANSWERS, "b", (503, ""))
+    monkeypatch.setitem(ANSWERS, "absent.json", (503, ""))
+    assert fetch("a/b", revision=COMMIT) == path
+    with pytest.raises(MissingFileError):
+        fetch("a/b", "absent.json", COMMIT)

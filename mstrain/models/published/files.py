@@ -17,6 +17,8 @@ CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, CHAT_TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
 GENERATION, PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
+WORD_PIECES = "vocab.txt"
+"""What older BERTs have in place of a tokenizer."""
 FOR_TEXT = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, GENERATION
 FOR_IMAGES = (PREPROCESSOR,)
 FITTED_KEY = "pretrained"

@@ -45,7 +45,10 @@ def describe(name: str, revision: str | None = None, max_length: int | None = No
     repository = Repository.find(name, revision)
     model = Description(repository.name, repository.revision, repository.texts(files.CONFIG))
     others = files.FOR_TEXT if takes_text(model) else files.FOR_IMAGES
-    return replace(model, files={**model.files, **repository.texts(*others)}, max_length=max_length)
+    texts = {**model.files, **repository.texts(*others)}
+    if files.TOKENIZER in others and files.TOKENIZER not in texts:
+        texts |= repository.texts(files.WORD_PIECES)
+    return replace(model, files=texts, max_length=max_length)
 
 
 def takes_text(model: Description) -> bool:

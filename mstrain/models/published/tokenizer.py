@@ -13,18 +13,20 @@ from mstrain.models.published import files
 from mstrain.models.published.files import Description
 
 _NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
+_BERT_TOKENS = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 _GENERATION_TAG = re.compile(r"\b(end)?generation(?=\s*-?%})")
 
 
 class Tokenizer:
     def __init__(self, model: Description) -> None:
-        if files.TOKENIZER not in model.files:
+        self._model = model
+        self._settings = model.json(files.SPECIAL_TOKENS) | model.json(files.TOKENIZER_CONFIG)
+        self._definition = model.files.get(files.TOKENIZER) or self._word_pieces()
+        if not self._definition:
             raise UsageError(
                 f"{model.name} has no {files.TOKENIZER}; `transformers` writes one with"
                 " AutoTokenizer's save_pretrained"
             )
-        self._model = model
-        self._settings = model.json(files.SPECIAL_TOKENS) | model.json(files.TOKENIZER_CONFIG)
 
     def encodings(self, inputs: Sequence[Any], max_length: int | None = None) -> list[Any]:
         """Each text or pair, with the model's special tokens. The longer of a pair is cut first."""
@@ -86,9 +88,46 @@ class Tokenizer:
         token = self._settings.get(name)
         return str((token.get("content") if isinstance(token, dict) else token) or "")
 
+    def _word_pieces(self) -> str:
+        """Return BERT's tokenizer for a list of word pieces, as `tokenizer.json` would have it."""
+        pieces = self._model.files.get(files.WORD_PIECES, "").removesuffix("\n").split("\n")
+        ids, settings = {piece: number for number, piece in enumerate(pieces)}, self._settings
+        is_bert = re.match("(Distil)?BertTok", settings.get("tokenizer_class", "BertTokenizer"))
+        if not is_bert or not ids.keys() >= set(_BERT_TOKENS):
+            return ""
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        definition = {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": ids[each], "content": each, "special": True, **flags}
+                for each in _BERT_TOKENS
+            ],
+            "normalizer": {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+                "strip_accents": settings.get("strip_accents"),
+                "lowercase": settings.get("do_lower_case", True),
+            },
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": {
+                "type": "BertProcessing",
+                "sep": ["[SEP]", ids["[SEP]"]],
+                "cls": ["[CLS]", ids["[CLS]"]],
+            },
+            "model": {
+                "type": "WordPiece",
+                "vocab": ids,
+                "unk_token": "[UNK]",
+                "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": 100,
+            },
+        }
+        return json.dumps(definition)
+
     def _library(self, max_length: int | None = None) -> Any:
         try:
-            return _compiled(self._model.files[files.TOKENIZER], max_length)
+            return _compiled(self._definition, max_length)
         except Exception as error:  # the library raises plain ones
             raise UsageError(f"cannot read the tokenizer of {self._model.name}: {error}") from None
 
