@@ -39,6 +39,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         rows["best"] = (
             f"{metrics(best['eval'])} after epoch {best['epoch']:,}, chosen on these samples"
         )
+    if test := summary.get("test"):
+        rows["test"] = f"{metrics(test)} on {counted(test['samples'], 'sample')}"
     rows["saved in"] = str(
         folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
     )

@@ -23,6 +23,7 @@ from mstrain.data.columns import (
 )
 from mstrain.data.fields import IGNORED, INPUT, LABEL, Field
 from mstrain.data.fingerprint import fingerprint
+from mstrain.data.splits import Parts
 from mstrain.errors import UsageError
 
 Fitted: TypeAlias = dict[str, Any]
@@ -63,6 +64,8 @@ class Split:
                 raise UsageError(f"there are {len(self)} inputs but {len(values)} {noun}")
         self.identifiers = dict(identifiers or {})
         self.notes, self.label_fault = tuple(notes), label_fault
+        self.digest: str | None = None
+        """As a `Dataset`'s, for a split that was read on its own."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -109,28 +112,40 @@ class Dataset:
     digest: str | None = None
     """A fingerprint of the data as it was read. By default the splits are hashed, which does not
     suit samples whose last digits may differ from one machine to another."""
+    test: Split | None = None
+    """Scored once, at the end. It decides nothing."""
+    parts: Parts | None = None
+    """Where the splits' samples stand in the data as it was read, if they were cut from it."""
+    reading: Sequence[tuple[str, str]] = ()
+    """How the data was read, for the user: a kind of column, and those of that kind."""
 
     def __post_init__(self) -> None:
-        if self.eval is not None and _form(self.eval) != _form(self.train):
-            raise UsageError(
-                f"a training sample is {_described(self.train)},"
-                f" but an evaluation sample is {_described(self.eval)}"
-            )
+        for name, split in ("an evaluation", self.eval), ("a test", self.test):
+            if split is not None and _form(split) != _form(self.train):
+                raise UsageError(
+                    f"a training sample is {_described(self.train)},"
+                    f" but {name} sample is {_described(split)}"
+                )
         if self.class_names is not None:
             if self.classes not in (None, len(self.class_names)):
                 raise UsageError(f"{self.classes} classes have {len(self.class_names)} names")
             object.__setattr__(self, "classes", len(self.class_names))
         if self.classes is not None:
-            for name, split in ("training", self.train), ("evaluation", self.eval):
+            for name, split in (
+                ("training", self.train),
+                ("evaluation", self.eval),
+                ("test", self.test),
+            ):
                 if split is not None:
                     check_classes(split.labels, self.classes, f"the {name} data")
         object.__setattr__(self, "fitted", self.fitted | self._facts())
 
     def samples(self) -> dict[str, int]:
-        return {"train": len(self.train), "eval": len(self.eval or ())}
+        test = {} if self.test is None else {"test": len(self.test)}
+        return {"train": len(self.train), "eval": len(self.eval or ()), **test}
 
     def fingerprint(self) -> str:
-        splits = [self.train] if self.eval is None else [self.train, self.eval]
+        splits = filter(None, (self.train, self.eval, self.test))
         return self.digest or fingerprint(column for each in splits for column in each.columns)
 
     def without_labels(self) -> Dataset:
@@ -138,6 +153,7 @@ class Dataset:
             self,
             train=self.train.without_labels(),
             eval=self.eval and self.eval.without_labels(),
+            test=self.test and self.test.without_labels(),
             classes=None,
             class_names=None,
             label_scale=None,

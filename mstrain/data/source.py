@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from annotated_types import Ge, Lt
 
 from mstrain.core import Tensor
-from mstrain.core.dtypes import float32
+from mstrain.core.dtypes import Array, float32
+from mstrain.data.copies import copies_note
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.fields import Field
+from mstrain.data.fingerprint import fingerprint
 from mstrain.data.images.folders import are_images, convert_images, read_images, takes_images
 from mstrain.data.io.array_files import convert_arrays, is_array_file, read_array_file
+from mstrain.data.splits import Fold, Parts, Samples
 from mstrain.errors import UsageError
 
 if TYPE_CHECKING:
     from mstrain.data.preprocessing import Preprocessing
 
 EvalFraction: TypeAlias = Annotated[float, Ge(0), Lt(1)]
+SplitRule: TypeAlias = Literal["auto", "random"]
 LabelKind: TypeAlias = Literal["classes", "values", "flags"]
 """One class a position, numbers, or several yes-or-no labels."""
 
@@ -46,6 +50,22 @@ class Request:
     fields: frozenset[str] = frozenset()
     """The names by which the network refers to its inputs."""
     given: Given | None = None
+    fold: Fold | None = None
+    """Which fold of a cross-validation is to be the evaluation data."""
+    stored: Fitted | None = None
+    """What this run fitted, if it has begun. Its decisions stand, such as a column's type."""
+    earlier: Fitted | None = None
+    """What the run fitted whose weights this one starts from. It is kept, and added to."""
+
+    def inherited(self, key: str) -> Any:
+        return (self.earlier or {}).get(key)
+
+    def with_earlier_classes(self, names: Sequence[str]) -> list[str]:
+        """The earlier run's classes and then the new ones, unless the two have none in common."""
+        known = self.inherited("class_names") or []
+        spelt = {name.casefold() for name in known} - {x.casefold() for x in names if x in known}
+        added = [name for name in names if name not in known and name.casefold() not in spelt]
+        return [*known, *added] if len(added) < len(names) else added
 
     @property
     def wants_classes(self) -> bool | None:
@@ -131,12 +151,24 @@ class Source(ABC):
 
 
 class FileSource(Source):
-    """The user's own data. `eval_path` holds that for evaluation, or else a fraction of it does."""
+    """The user's own data. The parts to evaluate and test on have a path, or are cut from it."""
 
-    def __init__(self, path: Path, eval_path: Path | None, eval_fraction: float) -> None:
-        self.path = Path(path)
+    def __init__(
+        self,
+        path: Path,
+        eval_path: Path | None,
+        eval_fraction: float,
+        split: Any = "auto",
+        test_path: Path | None = None,
+        test_fraction: float = 0.0,
+    ) -> None:
+        self.path, self.split = Path(path), split
         self.eval_path = None if eval_path is None else Path(eval_path)
+        self.test_path = None if test_path is None else Path(test_path)
         self.eval_fraction = eval_fraction if eval_path is None else 0.0
+        self.test_fraction = test_fraction if test_path is None else 0.0
+        if self.eval_fraction + self.test_fraction >= 1:
+            raise UsageError("`eval_fraction` and `test_fraction` leave nothing to train on")
 
     def load(self, seed: int) -> Dataset:
         return self.provide(Request(seed))
@@ -152,11 +184,61 @@ class FileSource(Source):
         has_its_own = request.given is not None and request.given.eval is not None
         return 0.0 if has_its_own else self.eval_fraction
 
-    def separate_eval(self, request: Request, fitted: Fitted) -> Split | None:
-        """The evaluation data, if it is not a part of the training data."""
-        if request.given is not None and request.given.eval is not None:
-            return self.convert(*inputs_and_labels(request.given.eval), fitted, "label" in fitted)
-        return None if self.eval_path is None else self.read_labelled(self.eval_path, fitted)
+    def cuts(self, request: Request) -> bool:
+        """Whether any part is cut from the training's file."""
+        return bool(self.fraction_to_hold_out(request) or self.test_fraction or self.fold(request))
+
+    def fold(self, request: Request) -> Fold | None:
+        stored = (request.stored or {}).get("fold")
+        return Fold(*stored) if stored else request.fold
+
+    def split_rule(self, request: Request) -> Any:
+        return (request.stored or {}).get("split", self.split)
+
+    def divide(self, samples: Samples, request: Request) -> Parts:
+        fraction = self.fraction_to_hold_out(request)
+        return samples.divide(fraction, self.test_fraction, self.fold(request))
+
+    def divide_with_copies(
+        self, samples: Samples, request: Request, find: Callable[[], Array | None], noun: str
+    ) -> tuple[Parts, list[str]]:
+        """The parts and notes. `find` gives the keys that copies share, if the rule asks."""
+        keys = find() if self.split_rule(request) == "auto" and self.cuts(request) else None
+        try:
+            return self.divide(replace(samples, groups=keys), request), copies_note(keys, noun)
+        except UsageError:  # each class is one sample and its copies
+            return self.divide(samples, request), []
+
+    def completed(self, dataset: Dataset, request: Request) -> Dataset:
+        """Add the parts that have data of their own, and record how the others were cut."""
+        fitted, given, notes = dataset.fitted, request.given, list(dataset.notes)
+
+        def read(path: Path | None) -> Split | None:
+            if path is None:
+                return None
+            split = self.read_labelled(path, fitted)
+            notes.extend(f"{path.name}: {note}" for note in split.notes)
+            return split
+
+        if given is not None and given.eval is not None:
+            held: Split | None = self.convert(
+                *inputs_and_labels(given.eval), fitted, "label" in fitted
+            )
+        else:
+            held = read(self.eval_path)
+        test, fold, digest = read(self.test_path), self.fold(request), dataset.digest
+        if held is not None and fold is not None:
+            raise UsageError("folds are evaluated on each other; make `eval_path` the `test_path`")
+        if digest is not None and test is not None:
+            digest = fingerprint([digest.encode(), (test.digest or "").encode() or test.inputs])
+        return replace(
+            dataset,
+            eval=held or dataset.eval,
+            test=test or dataset.test,
+            notes=tuple(notes),
+            digest=digest,
+            fitted={"split": self.split_rule(request), "fold": fold and list(fold)} | fitted,
+        )
 
 
 def inputs_and_labels(data: Any) -> tuple[Any, Any]:

@@ -68,7 +68,7 @@ def evaluation_data(run: OpenRun) -> Split:
 
 
 def _own_data(run: OpenRun) -> Dataset:
-    dataset = read_data(run.config)
+    dataset = read_data(run.config, stored=run.data.fitted)
     if changes := data_changes(run.manifest, dataset):
         raise UsageError(
             f"the data has changed, and no longer gives the samples that the run was trained on"

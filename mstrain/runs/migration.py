@@ -26,7 +26,8 @@ def migrated(manifest: dict[str, Any], config: Entry) -> dict[str, Any]:
         "tracks_containers": False,
         "class_weights": None,
         "drops_remainder": False,
-        "data": data | {"inputs": {"input": first}, "input": first},
+        "data": data
+        | {"inputs": {"input": first}, "input": first, "split": "random", "finds_parts": False},
     }
 
 

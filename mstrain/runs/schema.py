@@ -120,6 +120,7 @@ class Summary(_Record):
     eval_chose_epoch: bool = _ABSENT
     per_class: dict[str, _ClassScores] = _ABSENT
     baseline: _Evaluation = _ABSENT
+    test: _Evaluation = _ABSENT
     best: _Best = _ABSENT
 
 

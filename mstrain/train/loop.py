@@ -286,6 +286,10 @@ class Loop:
             scores["eval_chose_epoch"] = self._train.early_stop is not None
             if baseline := evaluator.baseline(dataset.train, dataset.eval):
                 scores["baseline"] = baseline
+        if dataset.test is not None:
+            scores["test"] = evaluator.evaluate(dataset.test)
+            if baseline := evaluator.baseline(dataset.train, dataset.test):
+                scores["test_baseline"] = baseline
         return scores, details
 
 

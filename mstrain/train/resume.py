@@ -193,6 +193,9 @@ def _check_config(folder: RunFolder, experiment: Experiment) -> None:
         # Both are read alike, so that a default which a later release adds is no difference.
         earlier = replace(validated(apply_override(stored, "plugins=null")), plugins=now.plugins)
         changes = [x for x in _changes(earlier.written(), now.written()) if not x.is_allowed()]
+        # The run keeps the split that it made, which the config may now spell out.
+        made = _Change("data.split", "auto", folder.manifest()["data"].get("split"))
+        changes = [each for each in changes if each != made]
     if changes:
         raise UsageError(
             f"cannot resume {folder.path} with another config: {_listed(changes)}. Only more"

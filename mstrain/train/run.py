@@ -124,7 +124,9 @@ def _launch(
     is_saved = destination.holds_run() and checkpoint_paths(RunFolder(destination.folder()))
     resumed = RunFolder(destination.folder()).manifest() if is_saved else None
     with context.planning_only(), configured(settings):
-        checked = [assemble(settings, load_data(settings, given), resumed, not is_saved)]
+        dataset = load_data(settings, given, resumed and resumed["data"])
+        checked = [assemble(settings, dataset, resumed, not is_saved)]
+        del dataset
         check_step(checked[0])
 
     def hear(event: str, *details: Any) -> None:
@@ -181,8 +183,8 @@ class _Run:
         ):
             yield folder, best
 
-    def _load_data(self) -> Dataset:
-        dataset = load_data(self._settings, self._given)
+    def _load_data(self, stored: dict[str, Any] | None = None) -> Dataset:
+        dataset = load_data(self._settings, self._given, stored)
         if self._ranks.size > 1:
             first, *_ = every = self._ranks.all_gather(dataset.fingerprint(), "compares its data")
             if others := [rank for rank, each in enumerate(every) if each != first]:
@@ -202,7 +204,8 @@ class _Run:
         manifest, is_saved = decide(
             lambda: (folder.manifest(), bool(checkpoint_paths(folder))), "reads a run"
         )
-        experiment = assemble(self._settings, self._load_data(), manifest, not is_saved)
+        dataset = self._load_data(manifest["data"])
+        experiment = assemble(self._settings, dataset, manifest, not is_saved)
         decide(partial(check_same_run, folder, experiment), "checks the run")
         progress = restore_newest(folder, experiment, best, noted, self._ranks)
         if summary := decide(

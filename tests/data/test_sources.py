@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from mstrain.data import Dataset, Digits, Random, Source, Split
-from mstrain.data.holdout import hold_out
+from mstrain.data.splits import hold_out
 from mstrain.errors import UsageError
 from tests.data.helpers import assert_same_split, stored
 

@@ -1,6 +1,6 @@
 """The `image_folder` source."""
 
-from dataclasses import replace
+from copy import copy
 from math import ceil
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
@@ -10,8 +10,8 @@ from annotated_types import Gt, Le
 from mstrain.core import register
 from mstrain.core.dtypes import Array
 from mstrain.data.columns import subset
+from mstrain.data.copies import file_copies
 from mstrain.data.dataset import Dataset, Fitted, Split
-from mstrain.data.holdout import hold_out
 from mstrain.data.images.decoders import decode, headers
 from mstrain.data.images.decoding import Frame, Header
 from mstrain.data.images.files import ImageFiles
@@ -26,8 +26,9 @@ from mstrain.data.images.folders import (
 )
 from mstrain.data.images.masks import Masks, class_name, match_masks
 from mstrain.data.io.array_files import is_array_file
-from mstrain.data.io.files import files_in, folders_in, quoted
-from mstrain.data.source import EvalFraction, FileSource, Request
+from mstrain.data.io.files import files_in, folders_in, quoted, reading
+from mstrain.data.source import EvalFraction, FileSource, Request, SplitRule
+from mstrain.data.splits import Parts, Samples
 from mstrain.errors import UsageError
 
 MAX_SIDE = 8192
@@ -66,44 +67,57 @@ class ImageFolder(FileSource):
         eval_masks: Path | None = None,
         mask_ignore: int | None = None,
         has_parts: bool | None = None,
+        split: SplitRule = "auto",
+        test_path: Path | None = None,
+        test_fraction: EvalFraction = 0.0,
     ) -> None:
-        super().__init__(path, eval_path, eval_fraction)
+        super().__init__(path, eval_path, eval_fraction, split, test_path, test_fraction)
         self.size = (size, size) if isinstance(size, int) else size
         self.channels, self.crop_fraction = channels, crop_fraction
         self.masks, self.eval_masks, self.mask_ignore = masks, eval_masks, mask_ignore
-        self.has_parts = has_parts
+        self.has_parts, self._finds_parts = has_parts, True
         if masks is None and (eval_masks, mask_ignore) != (None, None):
             raise UsageError("`eval_masks` and `mask_ignore` need `masks`")
         if masks is not None and crop_fraction != 1:
             raise UsageError("`crop_fraction` would cut off a part of the `masks`; leave it out")
 
     def provide(self, request: Request) -> Dataset:
+        self._finds_parts = (request.stored or {}).get("finds_parts", True)
         if self.masks is not None:
-            return self._with_masks(self.masks)
+            return self._with_masks(self.masks, request)
         folder, eval_folder = self._folders()
         names, classes, notes = _classified(folder, request.wants_classes)
-        frame = self._frame(folder, names, self.crop_fraction)
+        classes = request.with_earlier_classes(classes)
+        frame = self._frame(folder, names, self.crop_fraction, request)
 
-        def split(folder: Path, names: list[str]) -> Split:
-            labels = class_numbers(names, classes, folder) if classes else None
-            return Split(ImageFiles(folder, names, frame), labels, {FILE: names})
+        labels = class_numbers(names, classes, folder) if classes else None
 
-        if eval_folder is None:
-            labels = class_numbers(names, classes, folder) if classes else None
-            parts = hold_out(len(names), self.eval_fraction, labels)
-            names, held = ([names[row] for row in rows.tolist()] for rows in parts)
-        else:
-            held, more_notes = find_images(eval_folder)
-            _survey(eval_folder, held)
-            notes += more_notes
-        return Dataset(
-            split(folder, names),
-            split(eval_folder or folder, held) if held else None,
-            full_scale=_full_scale(folder, names, frame),
+        def split(rows: Array) -> Split:
+            chosen = [names[row] for row in rows.tolist()]
+            files = ImageFiles(folder, chosen, frame)
+            return Split(files, None if labels is None else labels[rows], {FILE: chosen})
+
+        parts, more_notes = self._parts(folder, names, labels, request)
+        dataset = Dataset(
+            split(parts.train),
+            split(parts.eval) if len(parts.eval) else None,
+            full_scale=_full_scale_for(request, frame) or _full_scale(folder, names, frame),
             class_names=tuple(classes) or None,
             fitted={"crop_fraction": self.crop_fraction, "deep": frame.deep},
-            notes=(*self._parts_note(folder, eval_folder), *notes),
+            notes=(*self._parts_note(folder, eval_folder), *notes, *more_notes),
+            test=split(parts.test) if len(parts.test) else None,
+            parts=parts,
         )
+        return self._completed(dataset, eval_folder, request)
+
+    def _completed(self, dataset: Dataset, eval_folder: Path | None, request: Request) -> Dataset:
+        if eval_folder is not None:
+            _survey(eval_folder, find_images(eval_folder)[0])
+        source = copy(self)
+        source.eval_path = eval_folder
+        if self._finds_parts and not (self.test_path or self.test_fraction):
+            source.test_path = self._test_folder()
+        return source.completed(dataset, request)
 
     def read(self, path: Path, fitted: Fitted) -> Split:
         if self.masks is None or not path.is_dir() or is_array_file(path, fitted):
@@ -120,36 +134,52 @@ class ImageFolder(FileSource):
         labels = masks.labels(known["values"], self.mask_ignore)
         return Split(split.inputs, labels, split.identifiers, split.notes)
 
-    def _with_masks(self, mask_folder: Path) -> Dataset:
+    def _with_masks(self, mask_folder: Path, request: Request) -> Dataset:
         folder, eval_folder = self._folders()
         names, notes = self._images(folder)
-        frame, images = self._frame(folder, names, None), [folder / name for name in names]
+        frame, images = self._frame(folder, names, None, request), [folder / name for name in names]
         masks = Masks(images, match_masks(images, mask_folder), (frame.height, frame.width))
         values = masks.values(self.mask_ignore)
+        known = (request.inherited("masks") or {"values": []})["values"]
+        if set(known) & set(values):
+            values = list(dict.fromkeys([*known, *values]))
         labels = masks.labels(values, self.mask_ignore)
 
         def split(rows: Array) -> Split:
             chosen = [names[row] for row in rows.tolist()]
             return Split(ImageFiles(folder, chosen, frame), subset(labels, rows), {FILE: chosen})
 
-        train, held = hold_out(len(names), 0 if eval_folder else self.eval_fraction)
+        parts, more_notes = self._parts(folder, names, None, request)
         palette = [list(pair) for pair in sorted(masks.palette.items())]
         dataset = Dataset(
-            split(train),
-            split(held) if len(held) else None,
-            full_scale=_full_scale(folder, names, frame),
+            split(parts.train),
+            split(parts.eval) if len(parts.eval) else None,
+            full_scale=_full_scale_for(request, frame) or _full_scale(folder, names, frame),
             class_names=tuple(map(class_name, values)),
             fitted={
                 "crop_fraction": None,
                 "deep": frame.deep,
                 "masks": {"values": values, "palette": palette},
             },
-            notes=tuple(notes),
+            notes=(*notes, *more_notes),
             task="segmentation",
+            test=split(parts.test) if len(parts.test) else None,
+            parts=parts,
         )
-        if eval_folder is None:
-            return dataset
-        return replace(dataset, eval=self.read_labelled(eval_folder, dataset.fitted))
+        return self._completed(dataset, eval_folder, request)
+
+    def _parts(
+        self, folder: Path, names: list[str], labels: Array | None, request: Request
+    ) -> tuple[Parts, list[str]]:
+        def find_copies() -> Array | None:
+            with reading(folder):
+                return file_copies([f"{folder}/{name}" for name in names])
+
+        samples = Samples(len(names), labels)
+        return self.divide_with_copies(samples, request, find_copies, "an image")
+
+    def fraction_to_hold_out(self, request: Request) -> float:
+        return 0.0 if self._folders()[1] else self.eval_fraction
 
     def _images(self, folder: Path) -> tuple[list[str], list[str]]:
         """The images and notes, without the masks if their folder is inside this one."""
@@ -183,9 +213,20 @@ class ImageFolder(FileSource):
             return self.path, self.eval_path
         inside = folders_in(self.path)
         train, held = _named_parts(inside)
-        if train is None and (self.has_parts or _have_the_same_classes(inside)):
+        if (
+            train is None
+            and self._finds_parts
+            and (self.has_parts or _have_the_same_classes(inside))
+        ):
             train, held = _guessed_parts(inside)
         return train or self.path, self.eval_path or held
+
+    def _test_folder(self) -> Path | None:
+        """A third part with classes, whose name says that it is for a test."""
+        train, held = self._folders()
+        inside = {} if train == self.path else folders_in(self.path)
+        others = (each for name, each in inside.items() if "test" in name and folders_in(each))
+        return next((each for each in others if each not in (train, held)), None)
 
     def _parts_note(self, train: Path, held: Path | None) -> list[str]:
         if train == self.path:
@@ -196,12 +237,23 @@ class ImageFolder(FileSource):
             " `eval_path`; if these folders are classes, set `has_parts: false`"
         ]
 
-    def _frame(self, folder: Path, names: list[str], crop_fraction: float | None) -> Frame:
+    def _frame(
+        self, folder: Path, names: list[str], crop_fraction: float | None, request: Request
+    ) -> Frame:
         found = _survey(folder, names)
         first, *others = {(each.height, each.width) for each in found}
         shared = not others and max(first) <= USUAL_SIDE
-        height, width = self.size or (first if shared else (USUAL_SIDE, USUAL_SIDE))
-        return Frame(self.channels, height, width, crop_fraction, all(x.deep for x in found))
+        size = first if shared else (USUAL_SIDE, USUAL_SIDE)
+        if "crop_fraction" in (request.earlier or {}):
+            size = request.inherited("input")["shape"][1:]
+        height, width = self.size or size
+        deep = request.stored.get("deep", False) if request.stored else all(x.deep for x in found)
+        return Frame(self.channels, height, width, crop_fraction, deep)
+
+
+def _full_scale_for(request: Request, frame: Frame) -> float | None:
+    """That of the earlier run, if its images were deep too."""
+    return request.inherited("full_scale") if frame.deep and request.inherited("deep") else None
 
 
 def _named_parts(inside: dict[str, Path]) -> tuple[Path | None, Path | None]:

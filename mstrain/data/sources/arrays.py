@@ -9,9 +9,9 @@ from annotated_types import Gt
 from mstrain.core import register
 from mstrain.core.dtypes import INTEGERS, Array, uint8
 from mstrain.data.columns import chunks, subset
+from mstrain.data.copies import array_copies
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.fields import INPUT, Field
-from mstrain.data.holdout import hold_out
 from mstrain.data.io.array_files import (
     as_inputs,
     as_labels,
@@ -21,7 +21,8 @@ from mstrain.data.io.array_files import (
     is_one_hot,
     open_arrays,
 )
-from mstrain.data.source import EvalFraction, FileSource, Request, inputs_and_labels
+from mstrain.data.source import EvalFraction, FileSource, Request, SplitRule, inputs_and_labels
+from mstrain.data.splits import Samples
 from mstrain.errors import UsageError
 
 MAX_CLASSES = 1_000_000
@@ -42,8 +43,11 @@ class Arrays(FileSource):
         eval_path: Path | None = None,
         eval_fraction: EvalFraction = 0.2,
         full_scale: Annotated[float, Gt(0)] | None = None,
+        split: SplitRule = "auto",
+        test_path: Path | None = None,
+        test_fraction: EvalFraction = 0.0,
     ) -> None:
-        super().__init__(path, eval_path, eval_fraction)
+        super().__init__(path, eval_path, eval_fraction, split, test_path, test_fraction)
         self.full_scale = full_scale
 
     def provide(self, request: Request) -> Dataset:
@@ -56,24 +60,41 @@ class Arrays(FileSource):
         fitted |= {"classes": None, "class_names": None, "label_scale": None}
         if y is not None:
             fitted |= _fit_labels(y, request.wants_classes, origin)
+            if fitted["class_names"]:
+                names = request.with_earlier_classes(fitted["class_names"])
+                fitted |= {"class_names": names, "classes": len(names)}
         elif request.labels is not None:
             raise UsageError(
                 f"{origin} has no labels for the loss; add `y`, or set `task: autoencoder`"
             )
         inputs = as_inputs(x, Field.read(fitted[INPUT]), f"`x` in {origin}")
         labels = None if y is None else as_labels(y, fitted, origin)
-        fraction = self.fraction_to_hold_out(request)
         by_class = fitted["classes"] and labels is not None and labels.ndim == 1
-        train, held = (
+        parts, notes = self.divide_with_copies(
+            Samples(len(x), labels if by_class else None),
+            request,
+            lambda: array_copies(x),
+            "a sample",
+        )
+        train, held, test = (
             Split(subset(inputs, rows), None if labels is None else subset(labels, rows))
             if len(rows)
             else None
-            for rows in hold_out(len(x), fraction, labels if by_class else None)
+            for rows in parts
         )
         assert train is not None
-        held = self.separate_eval(request, fitted) or held
-        names = fitted["class_names"] and tuple(fitted["class_names"])
-        return Dataset(train, held, fitted["classes"], fitted["full_scale"], names, fitted=fitted)
+        dataset = Dataset(
+            train,
+            held,
+            fitted["classes"],
+            fitted["full_scale"],
+            fitted["class_names"] and tuple(fitted["class_names"]),
+            fitted=fitted,
+            notes=tuple(notes),
+            test=test,
+            parts=parts,
+        )
+        return self.completed(dataset, request)
 
 
 def _fit_inputs(x: Array, full_scale: float | None) -> Fitted:

@@ -16,10 +16,10 @@ from mstrain.data.columns import Computed, Spool, held_if_small
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.fields import INPUT
 from mstrain.data.fingerprint import fingerprint
-from mstrain.data.holdout import held_count
 from mstrain.data.io.files import files_in, not_text, reading
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import EvalFraction, FileSource, RawInputs, Request
+from mstrain.data.splits import held_count
 from mstrain.errors import UsageError
 
 PIECE_CHARACTERS = 1 << 20
@@ -44,27 +44,34 @@ class Text(FileSource):
         eval_fraction: EvalFraction = 0.2,
         stride: Annotated[int, Gt(0)] | None = None,
         encoding: str = "utf-8",
+        test_path: Path | None = None,
+        test_fraction: EvalFraction = 0.0,
     ) -> None:
-        super().__init__(path, eval_path, eval_fraction)
+        super().__init__(path, eval_path, eval_fraction, "auto", test_path, test_fraction)
         self.context, self.stride, self.encoding = context, stride or context, encoding
 
     def provide(self, request: Request) -> Dataset:
         seen = np.zeros(sys.maxunicode + 1, bool)
-        for path in filter(None, (self.path, self.eval_path)):
+        for path in filter(None, (self.path, self.eval_path, self.test_path)):
             for _, _, codes in self._pieces(path):
                 seen[codes.astype(np.intp)] = True  # NumPy's quick index type
-        vocabulary = "".join(map(chr, np.flatnonzero(seen)))
+        known = request.inherited("vocabulary") or ""
+        seen[_codes(known)] = False
+        vocabulary = known + "".join(map(chr, np.flatnonzero(seen)))
         tokens = self._tokens(self.path, vocabulary)
-        end = len(tokens) - held_count(len(tokens), self.eval_fraction)
+        last = len(tokens) - held_count(len(tokens), self.test_fraction)
+        end = last - held_count(len(tokens), self.eval_fraction)
         train = _windows(tokens[:end], self.context, self.stride, f"{self.path}, for training,")
-        held = None
-        if self.eval_path is not None:
-            other = self._tokens(self.eval_path, vocabulary)
-            held = _windows(other, self.context, self.context, str(self.eval_path))
-        elif self.eval_fraction:
-            held = _windows(
-                tokens[end:], self.context, self.context, f"{self.path}, for evaluation,"
-            )
+
+        def part(path: Path | None, own: Array, purpose: str) -> Split | None:
+            if path is not None:
+                other = self._tokens(path, vocabulary)
+                return _windows(other, self.context, self.context, str(path))
+            origin = f"{self.path}, for {purpose},"
+            return _windows(own, self.context, self.context, origin) if len(own) else None
+
+        held = part(self.eval_path, tokens[end:last], "evaluation")
+        test = part(self.test_path, tokens[last:], "the test")
         return Dataset(
             train,
             held,
@@ -72,7 +79,10 @@ class Text(FileSource):
             fitted={"vocabulary": vocabulary},
             choices={INPUT: len(vocabulary)},
             task="language_model",
-            digest=fingerprint([tokens, *(held.columns if held else ())]),
+            digest=fingerprint(
+                [tokens, *(x for each in (held, test) if each for x in each.columns)]
+            ),
+            test=test,
         )
 
     def read(self, path: Path, fitted: Fitted) -> Split:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -12,9 +13,9 @@ from mstrain.core.dtypes import Array
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.fields import LABEL
 from mstrain.data.fingerprint import fingerprint
-from mstrain.data.holdout import hold_out
 from mstrain.data.io.files import counted, quoted
 from mstrain.data.source import IN_MEMORY, Request, inputs_and_labels
+from mstrain.data.splits import Parts, Samples
 from mstrain.data.tables import labels
 from mstrain.data.tables.dialect import Header, find_dialect, folded
 from mstrain.data.tables.features import Features
@@ -40,7 +41,9 @@ class Settings(Protocol):
     match_case: bool | None
 
 
-def load_table(path: Path, settings: Settings, eval_fraction: float, request: Request) -> Dataset:
+def load_table(
+    path: Path, settings: Settings, divide: Callable[[Samples, Request], Parts], request: Request
+) -> Dataset:
     wanted_label, wants_classes = settings.label, request.wants_classes
     source: Rows
     if request.given is None:
@@ -72,7 +75,7 @@ def load_table(path: Path, settings: Settings, eval_fraction: float, request: Re
         "as_fields": not request.fields.isdisjoint((NUMBERS, CATEGORIES)),
     }
     classes = labels.encoded_labels(table, rows, fitted) if fitted["class_names"] else None
-    train, held = hold_out(len(rows), eval_fraction, classes)
+    train, held, test = parts = divide(Samples(len(rows), classes), request)
     if classes is None and request.labels == "values":
         fitted["label_scale"] = labels.fit_scale(table, rows[train])
     targets = labels.encoded_labels(table, rows, fitted) if label and classes is None else classes
@@ -89,7 +92,9 @@ def load_table(path: Path, settings: Settings, eval_fraction: float, request: Re
         fitted=fitted,
         notes=(*_left_out(table, rows, label), *features.notes(rows)),
         choices={CATEGORIES: features.choices},
-        digest=fingerprint([table.fingerprint().encode(), held]),
+        digest=fingerprint([table.fingerprint().encode(), held, test]),
+        test=split(test) if len(test) else None,
+        parts=parts,
     )
 
 

@@ -1,13 +1,12 @@
 """The `csv` source. It imports the modules that need pyarrow when a table is read."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from mstrain.core import register
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.preprocessing import Preprocessing
-from mstrain.data.source import EvalFraction, FileSource, RawInputs, Request
+from mstrain.data.source import EvalFraction, FileSource, RawInputs, Request, SplitRule
 from mstrain.data.tables.raw_inputs import raw_inputs
 
 Names: TypeAlias = list[str | int] | str
@@ -35,8 +34,11 @@ class Csv(FileSource):
         decimal: Literal["point", "comma"] | None = None,
         day_first: bool | None = None,
         match_case: bool | None = None,
+        split: SplitRule = "auto",
+        test_path: Path | None = None,
+        test_fraction: EvalFraction = 0.0,
     ) -> None:
-        super().__init__(path, eval_path, eval_fraction)
+        super().__init__(path, eval_path, eval_fraction, split, test_path, test_fraction)
         self.label, self.features = label, None if features is None else _listed(features)
         self.ignore, self.categorical = _listed(ignore), _listed(categorical)
         self.encoding, self.day_first, self.match_case = encoding, day_first, match_case
@@ -45,11 +47,7 @@ class Csv(FileSource):
     def provide(self, request: Request) -> Dataset:
         from mstrain.data.tables.loading import load_table
 
-        dataset = load_table(self.path, self, self.fraction_to_hold_out(request), request)
-        if (held := self.separate_eval(request, dataset.fitted)) is None:
-            return dataset
-        notes = (f"{(self.eval_path or self.path).name}: {note}" for note in held.notes)
-        return replace(dataset, eval=held, notes=(*dataset.notes, *notes))
+        return self.completed(load_table(self.path, self, self.divide, request), request)
 
     def read(self, path: Path, fitted: Fitted) -> Split:
         from mstrain.data.tables.loading import read_table

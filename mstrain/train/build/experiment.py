@@ -23,10 +23,12 @@ from mstrain.core.dtypes import FLOATS, Array
 from mstrain.core.shapes import Spec
 from mstrain.data import Augmentation, Dataset, fit_augmentations
 from mstrain.data.batches import Batch, Part, batch_specs, training_batches
+from mstrain.data.dataset import Fitted
 from mstrain.data.fields import IGNORED
 from mstrain.data.io.files import quoted, some_of
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import IN_MEMORY, FileSource, Given, Request, Source
+from mstrain.data.splits import Fold
 from mstrain.errors import UsageError
 from mstrain.interchange import load_weights
 from mstrain.nn.members import detach_plain_containers
@@ -122,14 +124,23 @@ def build_source(config: Config) -> Source:
     return source
 
 
-def read_data(config: Config, given: Given | None = None) -> Dataset:
-    """Return the source's data, in the form that the task and the network ask for."""
+def read_data(
+    config: Config,
+    given: Given | None = None,
+    stored: Fitted | None = None,
+    fold: Fold | None = None,
+) -> Dataset:
+    """Return the source's data, in the form that the task and the network ask for.
+
+    `stored` is the `data` in the manifest of a run that has begun.
+    """
     task = config.task.task_class if config.task else Task
     labels = task.labels or labels_for(_loss_type(config))
     fields = frozenset(config.network.named_inputs())
     source = config.data.build() if given is None else build_source(config)
     with config.data.blamed(key="path"):
-        request = Request(config.seed, labels if task.takes_labels else None, fields, given)
+        labels = labels if task.takes_labels else None
+        request = Request(config.seed, labels, fields, given, fold, stored)
         dataset = source.provide(request)
         if not isinstance(dataset, Dataset):
             raise UsageError(f"load must return a Dataset, not {type(dataset).__name__}")
@@ -140,9 +151,14 @@ def _loss_type(config: Config) -> Callable[..., Any] | None:
     return None if config.loss is None else config.loss.factory
 
 
-def load_data(config: Config, given: Given | None = None) -> Dataset:
+def load_data(
+    config: Config,
+    given: Given | None = None,
+    stored: Fitted | None = None,
+    fold: Fold | None = None,
+) -> Dataset:
     """As `read_data`, with what the augmentations learn from the data."""
-    dataset = read_data(config, given)
+    dataset = read_data(config, given, stored, fold)
     for spec in config.data.augment or ():
         augmentation = spec.build()
         with spec.blamed():

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mstrain.data import Csv
-from mstrain.data.holdout import hold_out
+from mstrain.data.splits import hold_out
 from mstrain.data.tables import features
 from mstrain.errors import UsageError
 from tests.data.helpers import stored

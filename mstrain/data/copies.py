@@ -1,0 +1,83 @@
+"""Finding samples whose inputs are copies of one another."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from mstrain.core.dtypes import Array
+from mstrain.data.columns import Column, chunks, row_bytes, take
+from mstrain.data.prefetch import on_all_cores
+
+FEWEST_INPUTS = 5
+"""With fewer different inputs than this, keeping copies together leaves nothing to hold out."""
+FEW_VALUES = 20
+USUAL_REPEATS = 10
+"""Whole numbers and categories that repeat so often are kinds of samples, not copies."""
+WIDE_BYTES = 512
+SURVEYED_ROWS = 10_000
+
+
+def array_copies(inputs: Array | Column) -> Array | None:
+    """A key for each sample that its copies share. None if there are none, or they are natural."""
+    is_wide = row_bytes(inputs) > WIDE_BYTES
+    return copies(row_keys(inputs), None if is_wide else lambda rows: take(inputs, rows))
+
+
+def file_copies(paths: Sequence[str]) -> Array | None:
+    """As `array_copies`, for files of the same bytes. Only those of one size are read."""
+
+    def key(path: str, size: int) -> int:
+        if counts[size] == 1:
+            return size
+        with open(path, "rb") as file:
+            return xxh3_64_intdigest(file.read())
+
+    sizes = [os.path.getsize(path) for path in paths]
+    counts = Counter(sizes)
+    return copies(np.array([*map(key, paths, sizes)], np.uint64), None)
+
+
+def copies(keys: Array, values_at: Callable[[Array], Array] | None) -> Array | None:
+    """Return the keys, unless none repeats or the inputs take so few values that some must."""
+    ordered = np.sort(keys)
+    distinct = 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
+    if distinct == len(keys) or distinct < FEWEST_INPUTS:
+        return None
+    if values_at is None:
+        return keys
+    rows = np.arange(0, len(keys), max(1, len(keys) // SURVEYED_ROWS))
+    values = np.sort(np.nan_to_num(values_at(rows).reshape(len(rows), -1).astype(float)), axis=0)
+    choices = 1 + (values[1:] != values[:-1]).sum(axis=0)
+    if ((choices > FEW_VALUES) & (values % 1 != 0).any(axis=0)).any():
+        return keys  # measurements do not repeat by chance
+    is_natural = 2 * distinct >= prod(choices.tolist()) or len(keys) >= USUAL_REPEATS * distinct
+    return None if is_natural else keys
+
+
+def row_keys(inputs: Array | Column) -> Array:
+    """A 64-bit hash of each sample."""
+    return np.concatenate([*on_all_cores(lambda chunk: hashed(inputs[chunk]), chunks(inputs))])
+
+
+def hashed(rows: Array) -> Array:
+    cells = np.ascontiguousarray(rows).reshape(len(rows), -1)
+    if cells[0].nbytes > WIDE_BYTES:
+        return np.array([xxh3_64_intdigest(row.data) for row in cells.view(np.uint8)], np.uint64)
+    bits = cells.view(f"u{cells.itemsize}").astype(np.uint64)
+    bits ^= bits >> np.uint64(32)  # a product loses high bits, which are all that a round float has
+    factors = np.random.default_rng(0).integers(1 << 64, size=bits.shape[1], dtype=np.uint64)
+    keys: Array = bits @ (factors | np.uint64(1))
+    return keys
+
+
+def copies_note(keys: Array | None, noun: str) -> list[str]:
+    if keys is None:
+        return []
+    return [
+        f"Kept the copies of {noun} on one side of the split, as {len(keys):,} have only"
+        f" {len(np.unique(keys)):,} different inputs; `split: random` draws them one by one"
+    ]
