@@ -25,7 +25,7 @@ class DataGone(UsageError):
 
 
 def evaluate_run(opening: Opening, data: Path | None = None) -> dict[str, Any]:
-    """`eval`, as in the summary. `recorded` says that it is the summary's, as the data is gone."""
+    """Return `eval` and `recorded`, which is true if the data is gone and the summary is used."""
     with opened(opening) as run:
         try:
             split = evaluation_data(run) if data is None else run.read(data, labelled=True)

@@ -62,7 +62,7 @@ class _Change(NamedTuple):
 
 
 def has_begun(folder: RunFolder) -> bool:
-    """A run that was killed just after it wrote `run.json` has nothing to keep."""
+    """Whether the folder holds any work. A run killed just after `run.json` has none."""
     check_format(folder.read_json(MANIFEST).get("format"), folder.path / MANIFEST)
     return (folder.path / CONFIG).exists() or bool(checkpoint_paths(folder))
 
@@ -78,7 +78,7 @@ def check_same_run(folder: RunFolder, experiment: Experiment) -> None:
 
 
 def data_changes(manifest: dict[str, Any], dataset: Dataset) -> str:
-    """Say how the data differs from the run's own. The words are empty if it does not."""
+    """Describe how the data differs from the run's own, or return an empty string."""
     found = json.loads(json.dumps({"samples": dataset.samples(), "data": dataset.fitted}))
     for part, after in found.items():
         shared = [key for key in after if key in manifest[part]]  # a later release may know more
@@ -91,7 +91,7 @@ def data_changes(manifest: dict[str, Any], dataset: Dataset) -> str:
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> str:
-    """Say how two configs differ. The words are empty if they do not."""
+    """Describe how two configs differ, or return an empty string."""
     return _listed(list(_changes(before, after)))
 
 
@@ -115,7 +115,7 @@ def restore_newest(
 
 
 def _from_first_rank(arrays: dict[str, StoredArray], ranks: World) -> dict[str, StoredArray]:
-    """Other machines need not have the file. All ranks must read the arrays in the same order."""
+    """Broadcast rank 0's arrays, as others may lack the file. All must read in one order."""
 
     def reader(own: Reader) -> Reader:
         return lambda *span: ranks.decide(partial(own, *span), "reads an array")
@@ -126,7 +126,7 @@ def _from_first_rank(arrays: dict[str, StoredArray], ranks: World) -> dict[str, 
 def final_summary(
     folder: RunFolder, experiment: Experiment, progress: Progress | None
 ) -> dict[str, Any] | None:
-    """The run's summary, if nothing is left to do."""
+    """Return the run's summary if nothing is left to do."""
     if (summary := folder.summary()) is None or not (folder.path / MODEL).exists():
         return None
     is_final = summary.get("steps") == experiment.steps or summary.get("stopped_early")

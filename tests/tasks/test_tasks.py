@@ -129,6 +129,23 @@ def test_an_autoencoder_names_a_tables_columns(tmp_path):
     assert float(first["z"]) == pytest.approx(1000, abs=5)
 
 
+@pytest.mark.parametrize(
+    ("task", "labels", "loss"),
+    [
+        ("multilabel", "classification", "BCEWithLogitsLoss"),
+        ("multilabel", "regression", "MSELoss"),
+        ("regression", "regression", "BCEWithLogitsLoss"),
+        ("autoencoder", "autoencoder", "BCEWithLogitsLoss"),
+    ],
+)
+def test_targets_outside_0_to_1_are_not_taken_for_probabilities(task, labels, loss, train):
+    x, y = problem(labels, 20, seed=0)
+    with pytest.raises(UsageError, match="needs targets from 0 to 1"):
+        train(config_for(task), f"loss={loss}", data=(x, y))
+    within = (x.clip(0, 1), None if y is None else y.clip(0, 1))
+    assert train(config_for(task), f"loss={loss}", data=within)["eval"]["loss"] > 0
+
+
 def test_masked_values_are_refused(train):
     x, y = problem("binary", 20, seed=0)
     with pytest.raises(UsageError, match="has masked values"):

@@ -159,7 +159,7 @@ class ImageFolder(FileSource):
             fitted={
                 "crop_fraction": None,
                 "deep": frame.deep,
-                "masks": {"values": values, "palette": palette},
+                "masks": {"values": values, "palette": palette, "ignored": self.mask_ignore},
             },
             notes=(*notes, *more_notes),
             task="segmentation",

@@ -12,7 +12,7 @@ from mstrain.core.dtypes import FLOATS, Array, DType, as_dtype, float64, int32
 from mstrain.core.shapes import Shape
 from mstrain.data.columns import Column, Computed, held_if_small, stored, take
 from mstrain.data.dataset import Fitted, Split, check_classes, finite
-from mstrain.data.fields import INPUT, LABEL, Field, squeezed
+from mstrain.data.fields import IGNORED, INPUT, LABEL, Field, squeezed
 from mstrain.data.io.files import quoted, some_of
 from mstrain.data.io.npy import map_npy, read_npz
 from mstrain.errors import UsageError
@@ -122,7 +122,7 @@ def as_labels(y: Array, fitted: Fitted, origin: str) -> Array:
     if (classes := fitted["classes"]) and not shape and is_one_hot(y):
         y = y.argmax(axis=1)
     elif (known := fitted["class_names"]) and are_names:
-        y = _numbered(y, known, name)
+        y = _numbered(y, known, fitted.get("masks", {}).get("ignored"), name)
     elif y.dtype.kind in "SU":
         raise UsageError(f"{name} holds text, but the training's labels were numbers")
     if scale := fitted["label_scale"]:
@@ -154,9 +154,10 @@ def _number_name(value: float) -> str:
     return str(int(value)) if float(value).is_integer() else repr(float(value))
 
 
-def _numbered(y: Array, known: list[str], name: str) -> Array:
+def _numbered(y: Array, known: list[str], ignored: int | None, name: str) -> Array:
     found, places = distinct_labels(y)
     numbers = {each: number for number, each in enumerate(known)}
+    numbers |= {} if ignored is None else {str(ignored): IGNORED}
     if unknown := [each for each in found if each not in numbers]:
         raise UsageError(
             f"{name} has the class {quoted(unknown[0])}, which the training data lacks; it has"

@@ -39,6 +39,7 @@ from mstrain.tasks.choice import implied_task, labels_for
 from mstrain.train.build.batch_norm import check_batch_statistics, drops_remainder
 from mstrain.train.build.class_weights import fit_class_weights
 from mstrain.train.build.freeze import freeze
+from mstrain.train.build.label_checks import check_target_range
 from mstrain.train.build.model import Decisions, Model, build_model
 from mstrain.train.build.objective import Objective
 from mstrain.train.build.optimizer import (
@@ -62,13 +63,13 @@ MOST_LOGGED_STEPS = 10_000
 @dataclass(frozen=True)
 class Experiment:
     config: Config
-    """With the defaults that depend on the data and the network filled in."""
+    """The config, with the defaults that depend on the data and the network filled in."""
     dataset: Dataset
     augmentations: tuple[Augmentation, ...]
     batch: tuple[Spec, ...]
     """A full training batch, after augmentation."""
     activation_bytes: int
-    """What the forward pass computes for it, before any fusion."""
+    """The size of the forward pass's values for that batch, before any fusion."""
     model: Model
     goal: Goal
     step: nn.TrainOneStepCell
@@ -91,33 +92,33 @@ class Experiment:
         return self.objective.predictor.network
 
     def batches(self, epoch: int, start: int = 0, part: Part = range) -> Iterator[Batch]:
-        """The training batches of an epoch, counted from 1, less the first `start`."""
+        """Yield an epoch's training batches after the first `start`. Epochs count from 1."""
         size, seed = self.config.data.batch_size, self.config.seed
         every = training_batches(self.dataset, self.augmentations, size, seed, epoch, start, part)
         return islice(every, self.steps_per_epoch - start)
 
     def own_batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        """As `batches`, but where graphs are divided, only this rank's rows are loaded."""
+        """As `batches`, but a sharded run loads only this rank's rows."""
         samples, size = len(self.dataset.train), self.config.data.batch_size
         return as_parts(self.batches(epoch, start, parallel.own_rows), samples - start * size, size)
 
 
 @contextmanager
 def assembled(config: Config) -> Iterator[Experiment]:
-    """The experiment, in its own mode, device and seed for as long as the block lasts."""
+    """Yield the experiment, and keep its mode, device and seed during the block."""
     with configured(config):
         yield assemble(config, load_data(config))
 
 
 @contextmanager
 def configured(config: Config) -> Iterator[None]:
-    """The config's mode, device and seed for as long as the block lasts. Graphs stay whole."""
+    """Use the config's mode, device and seed during the block. Graphs are not sharded."""
     with placed(config), _seeded(config.seed):
         yield
 
 
 def build_source(config: Config) -> Source:
-    """A source of files has no `path` if its data was in memory."""
+    """Build the config's source. A source of files has no `path` if its data was in memory."""
     spec = config.data
     reads_files = isinstance(spec.factory, type) and issubclass(spec.factory, FileSource)
     source: Source = (spec.with_defaults(path=IN_MEMORY) if reads_files else spec).build()
@@ -197,6 +198,7 @@ def assemble(
     samples, size = len(dataset.train), config.data.batch_size
     if not resumed:
         check_batch_statistics(config, objective, batch)
+        check_target_range(config, dataset.train, model)
         drops = drops_remainder(config, objective, samples)
         model = replace(model, decisions=model.decisions._replace(drops_remainder=drops))
     steps_per_epoch = samples // size if model.decisions.drops_remainder else ceil(samples / size)
@@ -243,7 +245,7 @@ def run_length(train: Train, steps_per_epoch: int) -> int:
 
 
 def evaluation_batch_size(config: Config) -> int:
-    """As many samples as the training holds in memory at once."""
+    """Return the size of a micro-batch, which the training has shown to fit in memory."""
     return ceil(config.data.batch_size / config.train.micro_batches)
 
 
@@ -327,7 +329,7 @@ def _freeze_and_average(objective: Objective, config: Config) -> MovingAverage |
 
 @contextmanager
 def placed(config: Config) -> Iterator[None]:
-    """The config's mode and device for as long as the block lasts. Graphs stay whole."""
+    """Use the config's mode and device during the block. Graphs are not sharded."""
     settings: dict[str, Any] = {
         "mode": MODES[config.mode],
         "device_target": config.device,

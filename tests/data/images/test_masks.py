@@ -8,6 +8,7 @@ import mstrain
 from mstrain.core.registry import registered
 from mstrain.data import Dataset, ImageFolder, Split, Transform, fit_augmentations
 from mstrain.data.batches import training_batches
+from mstrain.data.io.array_files import as_labels
 from mstrain.errors import UsageError
 from mstrain.inference.evaluate import evaluate_run
 from mstrain.inference.load import Opening
@@ -105,6 +106,8 @@ def test_ignored_pixels_have_no_class(tmp_path):
     images, masks = write_scenes(tmp_path)
     data = ImageFolder(images, masks=masks, mask_ignore=200).load(0)
     assert (data.class_names, np.unique(data.train.labels).tolist()) == (("0", "100"), [-100, 0, 1])
+    in_memory = as_labels(np.resize([200, 100, 0], (1, 16, 32)), data.fitted, "the data")
+    assert in_memory[0, 0, :3].tolist() == [-100, 1, 0]
 
 
 @pytest.mark.parametrize(
