@@ -20,6 +20,7 @@ from mstrain.data.images.folders import are_images, convert_images, read_images,
 from mstrain.data.io.array_files import convert_arrays, is_array_file, read_array_file
 from mstrain.data.splits import Fold, Parts, Samples
 from mstrain.errors import UsageError
+from mstrain.models.published.files import Description
 
 if TYPE_CHECKING:
     from mstrain.data.preprocessing import Preprocessing
@@ -56,6 +57,8 @@ class Request:
     """What this run fitted, if it has begun. Its decisions stand, such as a column's type."""
     earlier: Fitted | None = None
     """What the run fitted whose weights this one starts from. It is kept, and added to."""
+    model: Description | None = None
+    """The published model that is to be trained, which has its own way of preparing inputs."""
 
     def inherited(self, key: str) -> Any:
         return (self.earlier or {}).get(key)

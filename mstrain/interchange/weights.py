@@ -40,7 +40,9 @@ def _fitted(network: nn.Cell, path: Path, source: str, strict: bool) -> Match:
     except UsageError as error:
         raise UsageError(f"{source} does not fit: {error}") from None
     extra = [n for n in found.unused if not (is_training_state(n) or n.startswith(LOSS_PREFIX))]
-    faults = [f"it lacks {listed(found.missing)}"] if found.missing else []
+    # New adapters change nothing yet, so weights from before they were added fit.
+    missing = [name for name in found.missing if strict or ".adapter." not in name]
+    faults = [f"it lacks {listed(missing)}"] if missing else []
     faults += [f"the network has no {listed(extra)}"] if extra else []
     if faults:
         raise UsageError(

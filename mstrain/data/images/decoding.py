@@ -60,6 +60,7 @@ class Frame(NamedTuple):
     """None stretches the whole image over the frame."""
     deep: bool = False
     """Whether pixels keep the file's own values, as float32, and are not made bytes."""
+    bicubic: bool = False
 
     def box(self, width: int, height: int) -> Box:
         """The middle of such an image, in this frame's proportions."""
@@ -138,7 +139,8 @@ def framed(image: Image, frame: Frame, crop: Crop | None) -> Sequence[Image]:
         planes = _deep_planes(image, frame.channels)
         return [each.resize(size, Resampling.BILINEAR, box_in(*each.size)) for each in planes]
     ImageOps.exif_transpose(image, in_place=True)
-    image = _plain(image).resize(size, Resampling.BILINEAR, box_in(*image.size))
+    resampling = Resampling.BICUBIC if frame.bicubic else Resampling.BILINEAR
+    image = _plain(image).resize(size, resampling, box_in(*image.size))
     fits = len(image.mode) == frame.channels
     return (image if fits else image.convert(_MODES[frame.channels])).split()
 

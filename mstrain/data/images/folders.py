@@ -81,9 +81,8 @@ def read_images(path: Path, fitted: Fitted) -> Split:
 
 def frame_of(fitted: Fitted) -> Frame:
     channels, height, width = fitted["input"]["shape"]
-    return Frame(
-        channels, height, width, fitted.get("crop_fraction", 1.0), fitted.get("deep", False)
-    )
+    flags = (fitted.get(key, False) for key in ("deep", "bicubic"))
+    return Frame(channels, height, width, fitted.get("crop_fraction", 1.0), *flags)
 
 
 def are_images(inputs: Any) -> bool:

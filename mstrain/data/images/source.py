@@ -30,6 +30,8 @@ from mstrain.data.io.files import files_in, folders_in, quoted, reading
 from mstrain.data.source import EvalFraction, FileSource, Request, SplitRule
 from mstrain.data.splits import Parts, Samples
 from mstrain.errors import UsageError
+from mstrain.models.published.images import image_preparation
+from mstrain.models.published.network import takes_text
 
 MAX_SIDE = 8192
 USUAL_SIDE = 224
@@ -103,7 +105,11 @@ class ImageFolder(FileSource):
             split(parts.eval) if len(parts.eval) else None,
             full_scale=_full_scale_for(request, frame) or _full_scale(folder, names, frame),
             class_names=tuple(classes) or None,
-            fitted={"crop_fraction": self.crop_fraction, "deep": frame.deep},
+            fitted={
+                "crop_fraction": frame.crop_fraction,
+                "deep": frame.deep,
+                "bicubic": frame.bicubic,
+            },
             notes=(*self._parts_note(folder, eval_folder), *notes, *more_notes),
             test=split(parts.test) if len(parts.test) else None,
             parts=parts,
@@ -241,6 +247,11 @@ class ImageFolder(FileSource):
         self, folder: Path, names: list[str], crop_fraction: float | None, request: Request
     ) -> Frame:
         found = _survey(folder, names)
+        if request.model is not None and not takes_text(request.model):
+            wanted = image_preparation(request.model)
+            height, width = self.size or (wanted.height, wanted.width)
+            fraction = wanted.crop_fraction if crop_fraction == 1 else crop_fraction
+            return Frame(len(wanted.mean), height, width, fraction, bicubic=wanted.bicubic)
         first, *others = {(each.height, each.width) for each in found}
         shared = not others and max(first) <= USUAL_SIDE
         size = first if shared else (USUAL_SIDE, USUAL_SIDE)

@@ -31,6 +31,7 @@ from mstrain.data.source import IN_MEMORY, FileSource, Given, Request, Source
 from mstrain.data.splits import Fold
 from mstrain.errors import UsageError
 from mstrain.interchange import load_weights
+from mstrain.models.published.network import Pretrained
 from mstrain.nn.members import detach_plain_containers
 from mstrain.runs.array_file import is_finite
 from mstrain.runtime import context, parallel
@@ -49,6 +50,7 @@ from mstrain.train.build.optimizer import (
     rates_after,
     resolve_optimizer,
 )
+from mstrain.train.build.pretrained import adapted, description, load_base, with_model
 from mstrain.train.build.shape_inference import probe
 from mstrain.train.ema import MovingAverage
 from mstrain.train.local_batches import as_parts
@@ -122,7 +124,7 @@ def build_source(config: Config) -> Source:
     spec = config.data
     reads_files = isinstance(spec.factory, type) and issubclass(spec.factory, FileSource)
     source: Source = (spec.with_defaults(path=IN_MEMORY) if reads_files else spec).build()
-    return source
+    return adapted(source, config)
 
 
 def read_data(
@@ -138,13 +140,15 @@ def read_data(
     task = config.task.task_class if config.task else Task
     labels = task.labels or labels_for(_loss_type(config))
     fields = frozenset(config.network.named_inputs())
-    source = config.data.build() if given is None else build_source(config)
+    source = adapted(config.data.build(), config) if given is None else build_source(config)
+    model = description(config, stored)
     with config.data.blamed(key="path"):
         labels = labels if task.takes_labels else None
-        request = Request(config.seed, labels, fields, given, fold, stored)
+        request = Request(config.seed, labels, fields, given, fold, stored, model=model)
         dataset = source.provide(request)
         if not isinstance(dataset, Dataset):
             raise UsageError(f"load must return a Dataset, not {type(dataset).__name__}")
+        dataset = dataset if model is None else with_model(dataset, model)
     return dataset if task.takes_labels else dataset.without_labels()
 
 
@@ -190,11 +194,11 @@ def assemble(
     model = build_model(config, data, decisions, batch)
     objective, goal = model.objective, _goal(config.train, dataset, model)
     _check_batches(config, dataset, model)
-    notes = _initialize(objective, config.train) if initialize else []
+    notes = _initialize(model, config) if initialize else []
     if config.mode == "graph" and config.device == "cpu":
         for parameter in objective.trainable_params():
             parameter.storage()  # this copies it, so do it before the optimizer's state takes room
-    average = _freeze_and_average(objective, config)
+    average = _freeze_and_average(model, config)
     samples, size = len(dataset.train), config.data.batch_size
     if not resumed:
         check_batch_statistics(config, objective, batch)
@@ -301,16 +305,23 @@ def _unused_strategies(config: Config) -> list[str]:
     return ["`shard` has no effect unless `parallel.mode` is semi_auto_parallel"]
 
 
-def _initialize(objective: Objective, train: Train) -> list[str]:
+def _initialize(model: Model, config: Config) -> list[str]:
+    network, train = model.objective.predictor.network, config.train
+    if isinstance(network, Pretrained) and train.init_from is None:
+        if train.lora is None:  # or else the model was built with its base
+            load_base(network, config.network)
+        return ["The model's head has these classes, and is kept"] if network.kept_outputs() else []
     if train.init_from is None:
         return []
     try:
-        return load_weights(objective.predictor.network, train.init_from)
+        is_whole = model.saved is model.objective
+        return load_weights(network if is_whole else model.saved, train.init_from)
     except UsageError as error:
         raise train.entry.location_of("init_from").error(str(error)) from None
 
 
-def _freeze_and_average(objective: Objective, config: Config) -> MovingAverage | None:
+def _freeze_and_average(model: Model, config: Config) -> MovingAverage | None:
+    objective = model.objective
     if not objective.trainable_params():
         raise config.network.entry.location.error(
             "the network has no parameters to train; add a Dense"
@@ -321,7 +332,7 @@ def _freeze_and_average(objective: Objective, config: Config) -> MovingAverage |
         raise location.error("`freeze` leaves no parameter to train; take out a pattern")
     if config.train.ema is None:
         return None
-    floats = [each for each in objective.get_parameters() if each.dtype in FLOATS]
+    floats = [each for each in model.saved.get_parameters() if each.dtype in FLOATS]
     # The average of a mask that holds infinities would be NaN.
     moving = [each for each in floats if each not in frozen and is_finite(each.peek())]
     return MovingAverage(moving, config.train.ema)

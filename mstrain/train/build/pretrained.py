@@ -8,7 +8,10 @@ from mstrain.config import Config
 from mstrain.config.network import CellSpec
 from mstrain.data import Dataset
 from mstrain.data.dataset import Fitted
+from mstrain.data.language.sources import Records, TokenText
 from mstrain.data.language.texts import IDS
+from mstrain.data.source import IN_MEMORY, FileSource, Source
+from mstrain.data.sources.text import Text
 from mstrain.errors import UsageError
 from mstrain.models.published.files import FITTED_KEY, Description, Repository
 from mstrain.models.published.images import image_preparation
@@ -39,6 +42,23 @@ def description(config: Config, stored: Fitted | None) -> Description | None:
             raise UsageError("it needs a `name`: a folder or a Hugging Face name")
         model = describe(**spec.arguments)
         return replace(model, checksum=model.repository.checksum())
+
+
+def adapted(source: Source, config: Config) -> Source:
+    """A published language model reads its texts in its own tokens."""
+    if not is_pretrained(config.network) or not isinstance(source, FileSource):
+        return source
+    if isinstance(source, Text):
+        return TokenText(source)
+    is_asked = config.task is not None and issubclass(config.task.task_class, LanguageModel)
+    is_jsonl = config.data.type == "jsonl"
+    if is_asked and not is_jsonl and source.path != IN_MEMORY:
+        raise config.data.entry.location_of("type").error(
+            "a pretrained language model learns from `text` or `jsonl`; use one of those"
+        )
+    if is_asked or (is_jsonl and getattr(source, "label", None) is None):
+        return Records(source, getattr(source, "encoding", "utf-8"))
+    return source
 
 
 def with_model(dataset: Dataset, model: Description) -> Dataset:

@@ -1,0 +1,183 @@
+"""What the `text` and `jsonl` sources become for a published language model."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from mstrain.core.dtypes import Array, int32
+from mstrain.data.copies import copies
+from mstrain.data.dataset import Dataset, Fitted, Split
+from mstrain.data.fields import IGNORED
+from mstrain.data.io.files import counted, files_in, reading
+from mstrain.data.language.examples import Example, example_of, plain, question_of
+from mstrain.data.language.packing import packed, unpacked
+from mstrain.data.language.texts import IDS, longest_sample
+from mstrain.data.source import FileSource, Request
+from mstrain.data.sources.text import Text
+from mstrain.data.splits import Samples, held_count
+from mstrain.errors import UsageError
+from mstrain.models.published.files import FITTED_KEY, Description
+from mstrain.models.published.network import design_of
+from mstrain.models.published.tokenizer import Tokenizer
+
+USUAL_ROW, ROW_STEP = 1024, 64
+
+Record = tuple[str, Any]
+"""Where a record stands, and what it holds."""
+
+
+class _Tokens(FileSource):
+    """Takes its paths and fractions from the source that the config names."""
+
+    def __init__(self, named: FileSource, encoding: str) -> None:
+        fractions = named.eval_fraction, named.split, named.test_path, named.test_fraction
+        super().__init__(named.path, named.eval_path, *fractions)
+        self.encoding = encoding
+
+    @abstractmethod
+    def _examples(self, path: Path, tokenizer: Tokenizer) -> list[Example]: ...
+
+    def read(self, path: Path, fitted: Fitted) -> Split:
+        return unpacked(self._examples(path, _tokenizer(fitted)), _length(fitted))
+
+    def read_labelled(self, path: Path, fitted: Fitted) -> Split:
+        return packed(self._examples(path, _tokenizer(fitted)), _length(fitted), str(path))
+
+    def convert(self, inputs: Any, labels: Any, fitted: Fitted, labelled: bool) -> Split:
+        examples = _examples(_in_memory(inputs), _tokenizer(fitted))
+        if labelled:
+            return packed(examples, _length(fitted), "the data")
+        return unpacked(examples, _length(fitted))
+
+    def _dataset(
+        self, parts: Sequence[Sequence[Example]], length: int, notes: list[str], request: Request
+    ) -> Dataset:
+        assert request.model is not None
+        splits = []
+        for examples, purpose in zip(parts, ("training", "evaluation", "the test"), strict=True):
+            origin = f"{self.path}, for {purpose},"
+            splits.append(split := packed(examples, length, origin) if examples else None)
+            notes += [f"For {purpose}: {note}" for note in (split.notes if split else ())]
+        if (train := splits[0]) is None or train.labels is None:
+            raise UsageError(f"{self.path} has nothing to train on")
+        notes.append(
+            f"Packed {counted(int(np.count_nonzero(train.labels != IGNORED)), 'token')} to learn"
+            f" into {counted(len(train), 'sample')} of {length:,}"
+        )
+        tokens = design_of(request.model).vocabulary
+        dataset = Dataset(
+            train,
+            splits[1],
+            test=splits[2],
+            classes=tokens,
+            fitted={FITTED_KEY: request.model.written()},
+            notes=tuple(notes),
+            choices={IDS: tokens},
+            task="language_model",
+        )
+        return self.completed(dataset, request)
+
+
+class TokenText(_Tokens):
+    """Running text, of which the end is held out. A row has `max_length` or `context` tokens."""
+
+    def __init__(self, named: Text) -> None:
+        super().__init__(named, named.encoding)
+        self.context = named.context
+        if named.stride != named.context:
+            raise UsageError("a pretrained model's windows do not overlap; leave out `stride`")
+
+    def provide(self, request: Request) -> Dataset:
+        assert request.model is not None
+        (whole,) = self._examples(self.path, Tokenizer(request.model))
+        last = (count := len(whole.tokens)) - held_count(count, self.test_fraction)
+        end = last - held_count(count, self.eval_fraction)
+        parts = [[plain(x)] if len(x) else [] for x in np.split(whole.tokens, [end, last])]
+        return self._dataset(parts, longest_sample(request.model, self.context), [], request)
+
+    def _examples(self, path: Path, tokenizer: Tokenizer) -> list[Example]:
+        names = files_in(path, [".txt"]).names if path.is_dir() else [""]
+        pieces = [np.zeros(0, int32)]
+        for file in (path / name for name in names):
+            with reading(file, self.encoding):
+                text = file.read_text(self.encoding).removeprefix("\ufeff")
+            pieces.append(np.array(tokenizer.ids([text])[0] + tokenizer.stops[:1], int32))
+        return [plain(np.concatenate(pieces))]
+
+
+class Records(_Tokens):
+    """One object a line: a text, a prompt with its completion, or a chat."""
+
+    def provide(self, request: Request) -> Dataset:
+        assert request.model is not None
+        if not isinstance(self.split, str):
+            raise UsageError("`split` is `auto` or `random` for texts without a label")
+        given = request.given
+        records = list(self._records(self.path) if given is None else _in_memory(given.train))
+        examples = _examples(records, Tokenizer(request.model))
+
+        def repeated_questions() -> Array | None:
+            questions = (json.dumps(question_of(each), default=str).encode() for _, each in records)
+            return copies(np.array([*map(xxh3_64_intdigest, questions)], np.uint64), None)
+
+        rows, notes = self.divide_with_copies(
+            Samples(len(examples)), request, repeated_questions, "a question"
+        )
+        longest = max(len(each.tokens) for each in examples)
+        length = longest_sample(request.model, min(USUAL_ROW, -(-longest // ROW_STEP) * ROW_STEP))
+        parts = [[examples[row] for row in part] for part in rows]
+        return self._dataset(parts, length, notes, request)
+
+    def _examples(self, path: Path, tokenizer: Tokenizer) -> list[Example]:
+        return _examples(self._records(path), tokenizer)
+
+    def _records(self, path: Path) -> Iterator[Record]:
+        with reading(path, self.encoding), path.open(encoding=self.encoding) as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if text := line.removeprefix("\ufeff").strip():
+                        yield f"{path}:{number}", json.loads(text)
+                except (RecursionError, ValueError) as error:
+                    raise UsageError(
+                        f"{path}:{number}: this is not JSON ({getattr(error, 'msg', error)});"
+                        " write one object on each line"
+                    ) from None
+
+
+def _in_memory(data: Any) -> Iterator[Record]:
+    """Texts, mappings, or the rows of a pandas, Polars or Arrow table."""
+    if hasattr(data, "columns"):
+        import pyarrow as pa
+
+        data = pa.table(data).to_pylist()
+    for number, each in enumerate([data] if isinstance(data, str | Mapping) else data, 1):
+        yield f"sample {number}", {"text": each} if isinstance(each, str) else each
+
+
+def _examples(records: Iterable[Record], tokenizer: Tokenizer) -> list[Example]:
+    examples = []
+    for place, record in records:
+        try:
+            if not isinstance(record, Mapping):
+                raise UsageError("this is no object with keys, such as `text`")
+            examples.append(example_of(record, tokenizer))
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from None
+    if not examples:
+        raise UsageError("the data is empty")
+    return examples
+
+
+def _tokenizer(fitted: Fitted) -> Tokenizer:
+    return Tokenizer(Description.of(fitted))
+
+
+def _length(fitted: Fitted) -> int:
+    return int(fitted["input"]["shape"][0])

@@ -1,0 +1,1 @@
+from tests.config.helpers import workplace  # noqa: F401
