@@ -112,13 +112,46 @@ def export(opening: Opening, form: str, out: Path) -> None:
         _say(f"  {name}: {dtype} ({', '.join(shape)})" + (f", {meaning}" if meaning else ""))
 
 
+_sorts = click.option(
+    "--sort", metavar="METRIC", help="What ranks the runs. By default, their task's first metric."
+)
+
+
 @main.command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=_PATH)
+@click.argument("folders", nargs=-1, metavar="[FOLDER]...", type=_PATH)
+@_sorts
+@takes_json
+def runs(folders: tuple[Path, ...], sort: str | None, as_json: bool) -> None:
+    """Rank runs, and show the config keys in which they differ.
+
+    A folder is a run, a search, or holds some. By default it is runs/.
+    """
+    from mstrain.cli.standings import as_json_object, show_standings
+    from mstrain.report.finding import find
+    from mstrain.report.ranking import rankings
+    from mstrain.runs.writer import RUNS
+
+    with working():
+        ranked = rankings(find(folders or [RUNS]).runs, sort)
+    if as_json:
+        print_json(as_json_object(ranked))
+    elif ranked:
+        show_standings(ranked)
+    else:
+        _say("There is no run to rank yet")
+
+
+@main.command()
+@click.argument("folders", nargs=-1, required=True, metavar="FOLDER...", type=_PATH)
+@_sorts
 @_writes("FILE.html")
-def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Write one page with the runs' curves, confusion matrices and config differences."""
+def report(folders: tuple[Path, ...], sort: str | None, out: Path) -> None:
+    """Write one page that ranks runs, and draws their curves, errors and searches.
+
+    A folder is a run, a search, or holds some.
+    """
     from mstrain.report import write_report
 
     with working():
-        write_report(runs, out)
+        write_report(folders, out, sort)
     _say(f"Wrote {out}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +12,8 @@ from rich.live import Live
 
 from mstrain.cli.progress import watching
 from mstrain.cli.summary import show_summary
-from mstrain.cli.terminal import console, counted, literal, metric, table
-from mstrain.report.ranking import brief, ranked_trials
+from mstrain.cli.terminal import console, literal, metric, table
+from mstrain.report.ranking import brief, ranked_trials, tally
 from mstrain.runs.folder import RunFolder
 from mstrain.search.folder import Record
 from mstrain.search.tuning import Watcher
@@ -99,6 +98,4 @@ def _standings(record: Record) -> Group:
         is_best = trial["number"] == (record["best"] or {}).get("number")
         style = "green" if is_best else "" if trial["status"] == "complete" else "dim"
         shown.add_row(*map(literal, cells), style=style)
-    counts = Counter(each["status"] for each in trials)
-    tally = ", ".join(f"{number:,} {status}" for status, number in sorted(counts.items()))
-    return Group(shown, literal(f"{counted(len(trials), 'trial')}: {tally}"))
+    return Group(shown, literal(tally(trials)))

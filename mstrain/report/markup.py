@@ -1,9 +1,10 @@
 """Elements whose text and attributes are escaped when they are written, and so stay text."""
 
+from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
 COLOURS = 8
-"""The number of colours in the style sheet. Later runs repeat them, in dashed lines."""
+"""The number of colours in the style sheet. Later runs are drawn in grey."""
 
 
 def tag(name: str, *children: Element | str, **attributes: object) -> Element:
@@ -21,8 +22,19 @@ def tag(name: str, *children: Element | str, **attributes: object) -> Element:
 
 
 def run_class(position: int) -> str:
-    return f"run{position % COLOURS}" + (" dashed" if position // COLOURS % 2 else "")
+    return f"run{position}" if position < COLOURS else "faint"
 
 
 def run_label(position: int, name: str) -> Element:
     return tag("span", tag("i", class_=f"swatch {run_class(position)}"), tag("bdi", name))
+
+
+def table(headers: Iterable[Element | str], rows: Iterable[Element], kind: str) -> Element:
+    head = tag("tr", *(each if isinstance(each, Element) else tag("th", each) for each in headers))
+    return tag("div", tag("table", head, *rows, class_=kind), class_="scrolls")
+
+
+def with_code(sentence: str) -> Element:
+    """A paragraph of our own words, in which backquotes mark names."""
+    parts = enumerate(sentence.split("`"))
+    return tag("p", *(tag("code", part) if place % 2 else part for place, part in parts))

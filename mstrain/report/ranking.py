@@ -3,16 +3,154 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from mstrain.core.registry import lookup
+from mstrain.errors import UsageError
+from mstrain.report.runs import ReportedRun, number_at, score_paths
+
+APART = "These runs were scored on different samples, so each group is ranked on its own."
 
 _STATUSES = "complete", "pruned"
+_OTHER_ORDERS = {"train.loss": False, "seconds": False, "steps": False, "samples_per_second": True}
+_FOLLOWS_FROM_OTHERS = "log_every", "total_steps", "in_channels"
+
+
+class Placed(NamedTuple):
+    run: ReportedRun
+    rank: int | None
+    """From 1. A run that lacks the score has none."""
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Runs that were scored on the same samples, best first."""
+
+    data: str
+    path: str
+    """Of the score in a summary, as in `eval.loss`."""
+    places: list[Placed]
+
+    @property
+    def runs(self) -> list[ReportedRun]:
+        return [each.run for each in self.places]
+
+    def is_best(self, place: Placed) -> bool:
+        return place.rank == 1 and len(self.places) > 1
+
+    def is_flattered(self, run: ReportedRun) -> bool:
+        return self.path.startswith("eval.") and bool(what_eval_chose(run.summary or {}))
+
+    def differing_keys(self) -> list[str]:
+        """The config keys in which the runs differ, with those first that most of them have.
+
+        Of the keys that come and go with a mapping and never differ within it, the first will do.
+        """
+        kept: dict[Any, str] = {}
+        for path in differing(self.runs):
+            values = [spelt(run.settings[path]) for run in self.runs if path in run.settings]
+            holders = path.rpartition(".")[0], *(path in run.settings for run in self.runs)
+            if not path.endswith(_FOLLOWS_FROM_OTHERS):
+                kept.setdefault(holders if len(set(values)) == 1 else path, path)
+        return sorted(kept.values(), key=lambda x: sum(x not in run.settings for run in self.runs))
+
+    def caveats(self) -> Iterator[str]:
+        ranked = [each.run for each in self.places if each.rank]
+        if self.path.endswith("loss") and any(x.startswith("loss") for x in differing(ranked)):
+            yield "The runs' losses differ, so their values do not mean the same; sort by a metric."
+        if any(map(self.is_flattered, ranked)):
+            yield "* These samples also chose the run's epoch or its trial, which flatters it."
+        if self.path.startswith("eval.") and len(ranked) > 1:
+            yield "The best of several `eval` scores flatters its run; only `test` chose nothing."
+
+
+def rankings(runs: Sequence[ReportedRun], sort: str | None = None) -> list[Ranking]:
+    """One for each set of evaluation samples, since scores on different ones say nothing."""
+    groups: dict[str, list[ReportedRun]] = {}
+    for run in runs:
+        groups.setdefault(_identity(run), []).append(run)
+    wanted = None if sort is None else _sort_path(runs, sort)
+    return [_ranking(each, wanted) for each in sorted(groups.values(), key=len, reverse=True)]
+
+
+def _identity(run: ReportedRun) -> str:
+    manifest, data = run.manifest, run.manifest["data"]
+    # Format 1 has no fingerprint.
+    content = manifest["fingerprint"] or [run.settings.get(f"data.{x}") for x in ("type", "path")]
+    cut = [data.get(key) for key in ("label_column", "split", "fold", "class_names")]
+    return json.dumps([content, manifest["samples"], manifest["task"].get("type"), cut])
+
+
+def _sort_path(runs: Sequence[ReportedRun], sort: str) -> str:
+    known = dict.fromkeys([*(x for run in runs for x in score_paths(run.summary)), *_OTHER_ORDERS])
+    if path := next((x for x in known if sort.casefold() in _spellings(x)), None):
+        return path
+    names = ", ".join(path.removeprefix("eval.") for path in known)
+    why = "test scores must choose nothing" if sort.startswith("test") else f"no run has `{sort}`"
+    raise UsageError(f"{why}; --sort takes {names}")
+
+
+def _spellings(path: str) -> tuple[str, str]:
+    return path.casefold(), path.casefold().removeprefix("eval.")
+
+
+def _ranking(runs: list[ReportedRun], path: str | None) -> Ranking:
+    path = path or next((x for run in runs for x in score_paths(run.summary)), "train.loss")
+    sign = -1 if _rises(runs, path) else 1
+    scores = [number_at(run.summary, path) for run in runs]
+    order = sorted(sign * each for each in scores if each is not None)
+    places = [
+        Placed(run, None if score is None else order.index(sign * score) + 1, score)
+        for run, score in zip(runs, scores, strict=True)
+    ]
+    places.sort(key=lambda each: each.rank or len(runs) + 1)
+    return Ranking(_described(runs[0]), path, places)
+
+
+def _rises(runs: Sequence[ReportedRun], path: str) -> bool:
+    """A run stores which way its metrics point, since a plugin's cannot be asked."""
+    name = path.removeprefix("eval.")
+    stored = (run.manifest.get("higher_is_better", {}).get(name) for run in runs)
+    usual = _OTHER_ORDERS.get(path, getattr(lookup("metric", name), "higher_is_better", False))
+    return next((each for each in stored if each is not None), usual)
+
+
+def _described(run: ReportedRun) -> str:
+    settings, held = run.settings, run.manifest["samples"].get("eval", 0)
+    source = str(settings.get("data.path", settings.get("data.type"))).rpartition("/")[2]
+    label = f", label {settings['data.label']}" if "data.label" in settings else ""
+    manner = "out of fold" if "data.folds" in settings else "held out"
+    return f"{source}{label}, {held:,} samples {manner}"
+
+
+def differing(runs: Sequence[ReportedRun]) -> list[str]:
+    """The dotted config keys on which the runs do not agree."""
+    paths = grouped(path for run in runs for path in run.settings)
+    return [x for x in paths if any(r.settings.get(x) != runs[0].settings.get(x) for r in runs)]
+
+
+def grouped(paths: Iterable[str]) -> list[str]:
+    """Each path once, next to those with the same prefix, and else in the order given."""
+    places: dict[str, int] = {}
+
+    def place(path: str) -> list[int]:
+        prefixes = accumulate(path.split("."), "{}.{}".format)
+        return [places.setdefault(prefix, len(places)) for prefix in prefixes]
+
+    return sorted(dict.fromkeys(paths), key=place)
 
 
 def brief(value: Any) -> str:
-    """A config's value, as short as still tells it from its neighbours."""
-    if isinstance(value, float):
-        return f"{value:.4g}"
+    """A config's value, with a number rounded for a table."""
+    return f"{value:.4g}" if isinstance(value, float) else spelt(value)
+
+
+def spelt(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -22,6 +160,12 @@ def what_eval_chose(summary: Mapping[str, Any]) -> str:
     if chosen := summary.get("chosen"):
         choices.append(f"this run among {chosen['trials']:,} trials")
     return " and ".join(choices)
+
+
+def tally(trials: Sequence[Mapping[str, Any]]) -> str:
+    counts = sorted(Counter(each["status"] for each in trials).items())
+    kinds = ", ".join(f"{number:,} {status}" for status, number in counts)
+    return f"{len(trials):,} trial{'s' * (len(trials) != 1)}" + f": {kinds}" * bool(kinds)
 
 
 def ranked_trials(search: dict[str, Any]) -> list[dict[str, Any]]:

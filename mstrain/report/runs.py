@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import isfinite
-from pathlib import Path
 from typing import Any, TypeAlias
+
+from pydantic import ValidationError
 
 from mstrain.config.located import Entry
 from mstrain.config.merging import item_names
 from mstrain.errors import UsageError
-from mstrain.runs.folder import CONFUSION, METRICS, RunFolder
+from mstrain.runs.folder import CONFUSION, METRICS, PLOTS, RunFolder
+from mstrain.runs.schema import Plots
 from mstrain.tasks.metrics.counts import Confusion
 
 Points: TypeAlias = list[tuple[float, float]]
@@ -24,22 +26,39 @@ STEP_CURVES = ("loss", "learning_rate", "loss_scale")
 @dataclass(frozen=True)
 class ReportedRun:
     name: str
+    folder: RunFolder
+    manifest: dict[str, Any]
     summary: dict[str, Any] | None
-    settings: dict[str, str]
+    settings: dict[str, Any]
     """The config's values by dotted path."""
-    curves: dict[str, Points]
-    class_names: tuple[str, ...]
-    confusion: Counter[tuple[int, int]] | str | None
-    """The confusion counts or, as text, the reason why a run with classes has none."""
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.manifest["data"]["class_names"] or ()))
+
+    @cached_property
+    def curves(self) -> dict[str, Points]:
+        return _curves(self.folder)
+
+    @cached_property
+    def confusion(self) -> Counter[tuple[int, int]] | str | None:
+        """A string says why a run with classes has none."""
+        has_classes = self.manifest["data"]["classes"]
+        is_scored = number_at(self.summary, "eval.accuracy") is not None
+        return _confusion(self.folder) if has_classes and is_scored else None
+
+    @cached_property
+    def plots(self) -> Plots:
+        """Empty for a run that stored none, as in format 1, or whose file is damaged."""
+        try:
+            return Plots.model_validate(self.folder.read_json(PLOTS))
+        except (OSError, UsageError, ValidationError):
+            return Plots()
 
 
-def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
-    folders = list({path.resolve(): path for path in paths}.items())
-    uses = Counter(resolved.name for resolved, _ in folders)
-    return [
-        _read(RunFolder(path), resolved.name if uses[resolved.name] == 1 else str(path))
-        for resolved, path in folders
-    ]
+def read_run(folder: RunFolder, name: str) -> ReportedRun:
+    manifest, summary = folder.manifest(), folder.summary()
+    return ReportedRun(name, folder, manifest, summary, dict(_flattened(folder.config(), "")))
 
 
 def number_at(row: Any, path: str) -> float | None:
@@ -55,19 +74,6 @@ def score_paths(row: Any) -> list[str]:
     scores = row.get("eval") if isinstance(row, dict) else None
     names = [name for name in scores if name != "samples"] if isinstance(scores, dict) else []
     return [f"eval.{name}" for name in sorted(names, key="loss".__eq__)]
-
-
-def _read(folder: RunFolder, name: str) -> ReportedRun:
-    data, summary = folder.manifest()["data"], folder.summary()
-    has_classes = data["classes"] and number_at(summary, "eval.accuracy") is not None
-    return ReportedRun(
-        name=name,
-        summary=summary,
-        settings=dict(_flattened(folder.config(), "")),
-        curves=_curves(folder),
-        class_names=tuple(map(str, data["class_names"] or ())),
-        confusion=_confusion(folder) if has_classes else None,
-    )
 
 
 def _curves(folder: RunFolder) -> dict[str, Points]:
@@ -90,7 +96,7 @@ def _confusion(folder: RunFolder) -> Counter[tuple[int, int]] | str:
         return f"{CONFUSION} is damaged"
 
 
-def _flattened(entry: Entry, path: str) -> Iterator[tuple[str, str]]:
+def _flattened(entry: Entry, path: str) -> Iterator[tuple[str, Any]]:
     """Yield each value with its dotted path, spelt as in an override."""
     children: list[tuple[str, Entry]] = []
     if isinstance(entry.value, dict):
@@ -99,7 +105,6 @@ def _flattened(entry: Entry, path: str) -> Iterator[tuple[str, str]]:
         cells = (item.expanded("type") for item in entry.value)
         children = list(zip(item_names(entry), cells, strict=True))
     else:
-        value = entry.plain()
-        yield path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        yield path, entry.plain()
     for key, child in children:
         yield from _flattened(child, f"{path}.{key}" if path else key)

@@ -71,6 +71,7 @@ class Manifest(_Record):
     fingerprint: str | None
     task: dict[str, Any]
     tracks_containers: bool
+    higher_is_better: dict[str, bool] = _ABSENT
     class_weights: list[float] | None
     drops_remainder: bool
     data: _Data
@@ -140,3 +141,25 @@ class Search(_Record):
     fingerprint: str
     trials: list[_Trial]
     best: _Trial | None
+
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Value = Annotated[float, Field(gt=-1e300, lt=1e300)]
+
+
+class _Curve(_Record):
+    name: Annotated[str, Field(alias="class")]
+    auc: float
+    recall: list[_Share]
+    precision: list[_Share]
+    false_positive_rate: list[_Share]
+
+
+class _Residuals(_Record):
+    predicted: list[_Value]
+    actual: list[_Value]
+
+
+class Plots(_Record):
+    curves: list[_Curve] = []
+    residuals: _Residuals | None = None

@@ -259,7 +259,7 @@ class _Run:
 
 def _manifest(experiment: Experiment) -> dict[str, Any]:
     """With the config, enough to build the network again when the data is gone."""
-    dataset = experiment.dataset
+    dataset, metrics = experiment.dataset, experiment.model.metrics
     return {
         "format": FORMAT,
         "version": version("mstrain"),
@@ -267,5 +267,6 @@ def _manifest(experiment: Experiment) -> dict[str, Any]:
         "samples": dataset.samples(),
         "fingerprint": dataset.fingerprint(),
         **experiment.model.decisions._asdict(),
+        "higher_is_better": {name: make().higher_is_better for name, make in metrics.items()},
         "data": dataset.fitted,
     }

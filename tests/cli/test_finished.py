@@ -384,7 +384,7 @@ def test_a_report_overlays_runs_and_keeps_names_as_text(classifier, tables, tmp_
     name = '<img src=x onerror="alert(1)">'
     data = table_source(tables, "kind", eval_path=tables / "other.csv")
     second = train(tmp_path / name, data, "optimizer.learning_rate=0.02")
-    page = report(classifier, second)
+    page = report(second, classifier)
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {key for _, keys in page.tags for key in keys}
     assert ["key", "classifier", name] in page.rows
