@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mstrain.cli.terminal import console, literal, table
+from mstrain.cli.terminal import add_key_columns, console, literal, table
 from mstrain.report.ranking import APART, Placed, Ranking, brief
 from mstrain.report.runs import number_at
 from mstrain.report.scores import ranking_score, written
@@ -47,8 +47,7 @@ def show_standings(rankings: Sequence[Ranking]) -> None:
         shown = table("rank", "run", numbers=("rank",))
         for path in paths:
             shown.add_column(literal(path.removeprefix("eval.")), justify="right", overflow="fold")
-        for key in keys[:MOST_KEYS]:
-            shown.add_column(literal(key), overflow="fold")
+        add_key_columns(shown, keys[:MOST_KEYS])
         for place in ranking.places:
             cells = map(literal, _cells(ranking, place, paths, keys[:MOST_KEYS]))
             shown.add_row(*cells, style="green" if ranking.is_best(place) else "")

@@ -1,6 +1,6 @@
 """Consoles on which users' text stays text, and how numbers are shown."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -35,6 +35,12 @@ def table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
     for header in headers:
         made.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
     return made
+
+
+def add_key_columns(shown: Table, keys: Iterable[str]) -> None:
+    """Each part of a dotted key gets a line, so that the columns are narrow."""
+    for key in keys:
+        shown.add_column(Text(".\n").join(map(literal, key.split("."))), overflow="fold")
 
 
 def show_error(message: str) -> None:

@@ -12,7 +12,7 @@ from rich.live import Live
 
 from mstrain.cli.progress import watching
 from mstrain.cli.summary import show_summary
-from mstrain.cli.terminal import console, literal, metric, table
+from mstrain.cli.terminal import add_key_columns, console, literal, metric, table
 from mstrain.report.ranking import brief, ranked_trials, tally
 from mstrain.runs.folder import RunFolder
 from mstrain.search.folder import Record
@@ -88,8 +88,7 @@ def _standings(record: Record) -> Group:
     """The best trials, and then those that are running."""
     name, keys, trials = record["metric"], list(record["search"]), record["trials"]
     shown = table("trial", "status", name, "epochs", numbers=("trial", name, "epochs"))
-    for key in keys:
-        shown.add_column(literal(key), overflow="fold")
+    add_key_columns(shown, keys)
     ended = [each for each in ranked_trials(record) if each["status"] != "running"]
     for trial in ended[:MOST_ROWS] + [each for each in trials if each["status"] == "running"]:
         score = "" if trial["metric"] is None else metric(name, trial["metric"])

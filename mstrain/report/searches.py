@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from mstrain.report.charts import Axis, Plot, fitting_axis, linear_axis
+from mstrain.report.charts import Axis, Plot, fitting_axis, linear_axis, logarithmic_axis
 from mstrain.report.markup import run_label, table, tag
 from mstrain.report.ranking import brief, ranked_trials, tally
 from mstrain.report.runs import number_at
@@ -72,13 +72,15 @@ def _history(search: dict[str, Any], trials: list[Trial], up: Axis) -> Element:
 def _against(search: dict[str, Any], key: str, trials: list[Trial], up: Axis) -> Element:
     values, metric = [each["values"].get(key) for each in trials], search["metric"]
     if isinstance(search["search"][key], dict) and None not in map(_number, values):
-        plot = Plot(title(metric), fitting_axis(values), up, key, tick_format(metric))
+        is_log = search["search"][key].get("log") and 0 < 10 * min(values) <= max(values)
+        across = logarithmic_axis(values) if is_log else linear_axis(values)
+        plot = Plot(title(metric), across, up, key, tick_format(metric))
         return _with_dots(plot, trials, values)
     choices = search["search"][key] if isinstance(search["search"][key], list) else []
     names = list(dict.fromkeys(map(brief, [*choices, *values])))
     across = Axis(-0.5, len(names) - 0.5, list(range(len(names))))
-    room = max(2, LONGEST_TICK // len(names) + 1)
-    plot = Plot(title(metric), across, up, key, tick_format(metric), lambda x: names[int(x)][:room])
+    ticks = [name.replace(", ", ",")[: LONGEST_TICK // len(names) + 1] for name in names]
+    plot = Plot(title(metric), across, up, key, tick_format(metric), lambda x: ticks[int(x)])
     return _with_dots(plot, trials, [names.index(brief(each)) for each in values])
 
 

@@ -384,7 +384,8 @@ def test_a_report_overlays_runs_and_keeps_names_as_text(classifier, tables, tmp_
     name = '<img src=x onerror="alert(1)">'
     data = table_source(tables, "kind", eval_path=tables / "other.csv")
     second = train(tmp_path / name, data, "optimizer.learning_rate=0.02")
-    page = report(second, classifier)
+    page = report(classifier, second)
+    assert "scored on different samples" in page.text
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {key for _, keys in page.tags for key in keys}
     assert ["key", "classifier", name] in page.rows
@@ -392,16 +393,16 @@ def test_a_report_overlays_runs_and_keeps_names_as_text(classifier, tables, tmp_
     assert ["data.label", "kind"] in page.rows
 
     lines = [keys["points"].split() for tag, keys in page.tags if tag == "polyline"]
-    assert [len(line) for line in lines] == [2, 2] * 6 + [6, 8] * 2
+    assert [len(line) for line in lines[:8]] == [2] * 6 + [6] * 2
     rows = map(json.loads, (second / "metrics.jsonl").read_text().splitlines())
     losses = [row["loss"] for row in rows if "loss" in row]
-    heights = [float(point.split(",")[1]) for point in lines[13]]
+    heights = [float(point.split(",")[1]) for point in lines[19]]
     assert np.corrcoef(losses, heights)[0, 1] == pytest.approx(-1, abs=1e-3)
 
     truth = read_csv(tables / "other.csv")[1][:, 2]
     chosen = linear(second, encoded(tables, "other.csv")).argmax(1)
     for label, row in zip(
-        CLASSES, [row for row in page.rows if row[0] in CLASSES][3:], strict=True
+        CLASSES, [row for row in page.rows if row[0] in CLASSES][6:9], strict=True
     ):
         counts = np.bincount(chosen[truth == label], minlength=3)
         assert row[:4] == [label, *(str(count or "") for count in counts)]

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -105,5 +106,9 @@ def test_a_search_is_shown_and_its_text_stays_text(tmp_path):
     (tmp_path / "search.json").write_text(json.dumps(search))
     cli("report", tmp_path, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert "<script" not in page
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.feed(page)
+    assert "circle" in tags
+    assert "script" not in tags
     assert re.findall(r"<tr class=[^>]*><td>(\d)", page) == ["2", "1", "3"]
