@@ -11,7 +11,7 @@ from mstrain.data.sources.digits import Digits
 from mstrain.data.sources.mnist import FashionMnist, Mnist
 from mstrain.data.sources.synthetic import Random
 from mstrain.data.sources.text import Text
-from mstrain.data.tables.source import Csv
+from mstrain.data.tables.source import Csv, Excel, Jsonl, Parquet
 
 __all__ = [
     "Arrays",
@@ -22,9 +22,12 @@ __all__ = [
     "Csv",
     "Dataset",
     "Digits",
+    "Excel",
     "FashionMnist",
     "ImageFolder",
+    "Jsonl",
     "Mnist",
+    "Parquet",
     "Random",
     "Request",
     "Source",

@@ -97,8 +97,9 @@ class Dataset:
     images stay a quarter of the size until then."""
     class_names: tuple[str, ...] | None = None
     """What each class number stands for. These imply `classes`."""
-    label_scale: tuple[float, float] | None = None
-    """The (mean, std) by which labels were standardised: label * std + mean is the original."""
+    label_scale: Sequence[Any] | None = None
+    """The (mean, std) by which labels were standardised: label * std + mean is the original.
+    Several labels may have a list of each."""
     fitted: Fitted = field(default_factory=dict)
     """All that `Source.read` needs to prepare other data as this was, fit for JSON. The four
     fields above are added to it, and the `shape` and `dtype` of a sample's `inputs` by name, of
@@ -173,7 +174,7 @@ class Dataset:
             "classes": self.classes and int(self.classes),
             "full_scale": self.full_scale and float(self.full_scale),
             "class_names": self.class_names and [str(name) for name in self.class_names],
-            "label_scale": self.label_scale and [float(each) for each in self.label_scale],
+            "label_scale": self.label_scale and np.array(self.label_scale, float).tolist(),
         }
 
 

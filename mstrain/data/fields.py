@@ -9,6 +9,8 @@ from mstrain.core.shapes import Shape, Spec
 
 INPUT, LABEL = "input", "label"
 """The names of a lone input and of the label."""
+KEPT = "kept"
+"""The key under which a source's `read` finds the columns to copy to predictions."""
 IGNORED = -100
 """The class of a pixel or token that is neither trained on nor scored."""
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mstrain.core.shapes import Spec
 from mstrain.data.dataset import Fitted, Split
-from mstrain.data.fields import Field
+from mstrain.data.fields import KEPT, Field
 from mstrain.data.source import RawInputs, Source
 from mstrain.errors import UsageError
 
@@ -26,7 +29,8 @@ class Preprocessing:
         self.classes: int | None = fitted["classes"]
         self.class_names: tuple[str, ...] = tuple(fitted["class_names"] or ())
         self.full_scale: float | None = fitted["full_scale"]
-        self.label_scale: tuple[float, ...] | None = tuple(fitted["label_scale"] or ()) or None
+        scale = (np.array(x) if isinstance(x, list) else x for x in fitted["label_scale"] or ())
+        self.label_scale: tuple[Any, ...] | None = tuple(scale) or None
 
     def specs(self, rows: int) -> tuple[Spec, ...]:
         """The inputs of a batch of `rows` samples, and then its labels if there are any."""
@@ -41,14 +45,17 @@ class Preprocessing:
     def raw_inputs(self) -> RawInputs:
         return self.source.raw_inputs(self)
 
-    def read(self, path: Path, labelled: bool = False) -> Split:
-        """A file or folder of other data. With `labelled`, its labels must be usable too."""
+    def read(self, path: Path, labelled: bool = False, keep: Sequence[str] = ()) -> Split:
+        """A file or folder of other data. With `labelled`, its labels must be usable too.
+
+        A table's columns to `keep` are added to its identifiers.
+        """
         if not path.exists():
             raise UsageError(f"there is no {path}; check the path")
         needs_labels = labelled and self.label is not None
         reader = self.source.read_labelled if needs_labels else self.source.read
         try:
-            return self.checked(reader(path, self.fitted), str(path), labelled)
+            return self.checked(reader(path, self.fitted | {KEPT: keep}), str(path), labelled)
         except KeyError as error:
             raise UsageError(
                 f"this source cannot prepare data for the run, which keeps no {error}; use the"

@@ -13,10 +13,23 @@ from mstrain.config.keys import plain
 from mstrain.config.located import Entry
 from mstrain.config.network import long_form
 
+_MARKS = ["", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"]
+_TABLE = {
+    "missing": _MARKS,
+    "label_missing": _MARKS,
+    "identifiers": [],
+    "constant": [],
+    "sentinels": {},
+    "texts": {},
+    "date_formats": {},
+}
+"""How format 1 read every table. Each column's type is in the manifest."""
+
 
 def migrated(manifest: dict[str, Any], config: Entry) -> dict[str, Any]:
     """Return the manifest with all that format 1 left unsaid written down."""
     data = manifest["data"]
+    data = _TABLE | data if "label_is_text" in data else data
     choices = {"choices": len(data["vocabulary"])} if "vocabulary" in data else {}
     first = data["input"] | choices
     return manifest | {

@@ -38,7 +38,9 @@ class _Data(_Record):
     label: _Column = _ABSENT
     classes: NonNegativeInt | None
     class_names: list[str] | None
-    label_scale: Annotated[list[float], Field(min_length=2, max_length=2)] | None
+    label_scale: (
+        Annotated[list[float] | list[list[float]], Field(min_length=2, max_length=2)] | None
+    )
     full_scale: float | None
     normalize: _Moments = _ABSENT
     crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -46,8 +48,20 @@ class _Data(_Record):
     masks: _Masks = _ABSENT
 
 
+class _Terms(_Record):
+    terms: list[NonNegativeInt]
+    weights: list[float]
+
+
 class _TableData(_Data):
-    label_column: str | None
+    label_column: str | list[str] | None
+    label_missing: list[str]
+    missing: list[str]
+    date_formats: dict[str, str]
+    identifiers: list[str]
+    constant: list[str]
+    sentinels: dict[str, list[float]]
+    texts: dict[str, _Terms]
     label_is_text: bool
     delimiter: str
     decimal: Literal[".", ","] | None

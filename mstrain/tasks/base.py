@@ -120,7 +120,8 @@ class Task:
         values = self.link.traced(output)
         if self.data.label_scale is None:
             return values
-        return values * self.data.label_scale[1] + self.data.label_scale[0]
+        mean, std = (Tensor(each, values.dtype) for each in self.data.label_scale)
+        return values * std + mean
 
     def export_port(self) -> tuple[str, str]:
         """Return the name and the meaning of an exported model's first output."""

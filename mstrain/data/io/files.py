@@ -11,6 +11,20 @@ from mstrain.errors import UsageError
 SHOWN_ITEMS = 8
 SHOWN_CHARACTERS = 40
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_EXPORT = "save its table as CSV or Parquet"
+_SIGNATURES = {
+    b"PAR1": ("a Parquet file", "set `type: parquet`"),
+    b"PK\x03\x04": ("a workbook or another ZIP archive", "set `type: excel`, or unpack it"),
+    b"\xd0\xcf\x11\xe0": ("a workbook or another Office file", "set `type: excel`"),
+    b"\x93NUMPY": ("a NumPy file", "set `type: arrays`"),
+    b"\x1f\x8b\x08": ("packed with gzip", "unpack it; a table in UTF-8 may instead end in .gz"),
+    b"ARROW1": ("an Arrow or Feather file", _EXPORT),
+    b"SQLite format": ("an SQLite database", _EXPORT),
+    b"\x89HDF": ("an HDF5 file", _EXPORT),
+    b"%PDF": ("a PDF document", _EXPORT),
+    **dict.fromkeys([b"\x80\x04\x95", b"\x80\x05\x95"], ("a pickle", _EXPORT)),
+    **dict.fromkeys([b"\x89PNG", b"\xff\xd8\xff"], ("an image", "set `type: image_folder`")),
+}
 
 
 class Listing(NamedTuple):
@@ -63,6 +77,11 @@ def reading(path: Path, encoding: str = "") -> Iterator[None]:
 
 
 def not_text(path: Path, encoding: str) -> UsageError:
+    with path.open("rb") as file:
+        start = file.read(16)
+    for signature, (kind, fix) in _SIGNATURES.items():
+        if start.startswith(signature) and path.suffix != ".gz":
+            return UsageError(f"{path} is {kind}, not text; {fix}")
     return UsageError(
         f"{path} is not text in {encoding}; save it as UTF-8 (a table as CSV), or set `encoding`"
         " to its own, such as cp1252 or utf-16"
@@ -74,10 +93,10 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}...")
 
 
-def some_of(items: Iterable[str]) -> str:
+def some_of(items: Iterable[str], most: int = SHOWN_ITEMS) -> str:
     items = list(items)
-    more = f" and {len(items) - SHOWN_ITEMS:,} more" if len(items) > SHOWN_ITEMS else ""
-    return ", ".join(items[:SHOWN_ITEMS]) + more
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
 
 
 def counted(count: int, noun: str) -> str:

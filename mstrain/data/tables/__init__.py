@@ -1,4 +1,4 @@
-"""Tables in delimited text as samples. Every module here but `source` imports pyarrow."""
+"""Tables as samples. Every module here but `source` and `raw_inputs` imports pyarrow."""
 
 import os
 

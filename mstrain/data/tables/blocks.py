@@ -31,21 +31,21 @@ class Blocks:
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect, self._rest = dialect, _blocks(dialect)
-        self._first = next(self._rest)
+        self.first = next(self._rest)
 
     def __iter__(self) -> Iterator[Block]:
-        return chain([self._first], self._rest)
+        return chain([self.first], self._rest)
 
     @cached_property
     def sample(self) -> Block:
         """Rows spread over the first block."""
-        rows = len(self._first)
-        return self._first.take(np.arange(0, rows, max(1, rows // SAMPLED_ROWS)))
+        rows = len(self.first)
+        return self.first.take(np.arange(0, rows, max(1, rows // SAMPLED_ROWS)))
 
     def estimated_rows(self) -> int:
         """A little too many, if the file is not packed and goes on as it starts."""
         blocks = self.dialect.path.stat().st_size / _block_bytes(self.dialect)
-        return int(1.1 * max(1, blocks) * len(self._first))
+        return int(1.1 * max(1, blocks) * len(self.first))
 
 
 def _block_bytes(dialect: Dialect) -> int:
@@ -55,8 +55,8 @@ def _block_bytes(dialect: Dialect) -> int:
 def _blocks(dialect: Dialect) -> Iterator[Block]:
     last = None
     try:
-        with reading(dialect.path, dialect.encoding), _open(dialect) as reader:
-            for block in map(_without_blank_rows, reader):
+        with reading(dialect.path, dialect.file.encoding), _open(dialect) as reader:
+            for block in reader if dialect.keeps_empty else map(_without_blank_rows, reader):
                 if len(block):
                     yield (last := block)
     except pa.ArrowInvalid as error:
@@ -73,17 +73,18 @@ def _open(dialect: Dialect) -> Any:
     names = [str(position) for position in range(len(dialect.names))]
     blank = PADDING + dialect.delimiter
     return pyarrow.csv.open_csv(
-        str(dialect.path),
+        str(dialect.path) if dialect.file.content is None else dialect.file.stream(),
         pyarrow.csv.ReadOptions(
             use_threads=False,
             block_size=_block_bytes(dialect),
             skip_rows=dialect.header.last_line,
             column_names=names,
-            encoding=dialect.encoding,
+            encoding=dialect.file.encoding,
         ),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.delimiter,
             newlines_in_values=True,
+            ignore_empty_lines=not dialect.keeps_empty or len(names) > 1,
             invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
         ),
         pyarrow.csv.ConvertOptions(

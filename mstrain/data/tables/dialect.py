@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -27,6 +28,25 @@ HEAD_ROWS = 100
 MAX_COLUMNS = 100_000
 PADDING = ' \t\r\n\xa0"'
 """What may stand around a cell's content. Quotes stay on a cell that starts with a space."""
+_STARTS_AS_NUMBER = re.compile(r"[-+]?\.?\d[-+\d.,:/eE ]*")
+_OTHER_TEXT = {
+    r'\s*\{\s*"[^"]*"\s*:.*\}\s*': "JSON Lines; set `type: jsonl`",
+    r"\s*(\[\s*(\{.*)?|\{\s*)": "JSON; write one object a line, and set `type: jsonl`",
+    r"(?i)\s*<(\?xml|!doctype|html|table).*": "XML or HTML; save its table as CSV",
+}
+
+
+class File(NamedTuple):
+    path: Path
+    encoding: str
+    content: bytes | None = None
+    """Stands in for the file's own bytes."""
+
+    def stream(self) -> Any:
+        """pyarrow unpacks a file that ends in .gz, .bz2 or .zst."""
+        return pa.input_stream(
+            str(self.path) if self.content is None else pa.py_buffer(self.content)
+        )
 
 
 class Record(NamedTuple):
@@ -56,6 +76,7 @@ class Header:
         found = [each for each in alike if self.names[each] == name] or alike
         if len(found) == 1:
             return found[0]
+        self.check_is_header()
         place = self._place()
         if found:
             raise UsageError(f"{place}: {len(found)} columns are called {quoted(name)}; rename one")
@@ -63,6 +84,13 @@ class Header:
         close = get_close_matches(name, named, n=1)
         hint = f"did you mean {quoted(close[0])}?" if close else self.listed()
         raise UsageError(f"{place}: there is no column {quoted(name)}; {hint}")
+
+    def spelt(self, names: Iterable[str]) -> list[str]:
+        """The names as the header writes them."""
+        return [self.names[self.position(name)] for name in names]
+
+    def check_is_header(self) -> None:
+        """Refuse names that seem to be the first row of data."""
 
     def listed(self) -> str:
         return f"the header has {some_of(map(quoted, filter(None, self.names)))}"
@@ -84,11 +112,24 @@ class Header:
 
 @dataclass(frozen=True)
 class Dialect(Header):
-    encoding: str
+    file: File
     delimiter: str
     header: Record
     widest_row: int
     """In characters, among the first rows."""
+    first_rows: Sequence[Record] = ()
+    """Those below a header that the file has."""
+    keeps_empty: bool = False
+    """Whether a row of empty cells counts. A line with too few cells never does."""
+
+    def check_is_header(self) -> None:
+        cells = ([cell.strip(PADDING) for cell in row.cells] for row in self.first_rows)
+        columns = zip(self.names, *(row for row in cells if len(row) == len(self.names)))  # noqa: B905
+        if len(self.first_rows) > 2 and _is_like_its_columns(list(columns)):
+            raise UsageError(
+                f"{self._place()}: there seems to be no header, as this row is like those below"
+                " it; name the columns with `columns: [...]`"
+            )
 
     def error(self, row: int, message: str) -> UsageError:
         with self._rows() as rows:
@@ -99,7 +140,7 @@ class Dialect(Header):
         """Name the first row with an open quote or a wrong number of cells. This is slow."""
         with self._rows(strict=True) as rows:
             for line, _, cells in rows:
-                if len(cells) != len(self.names):
+                if cells and len(cells) != len(self.names):
                     raise UsageError(
                         f"{self.path}:{line}: this row has {counted(len(cells), 'cell')}, but the"
                         f" table has {len(self.names)} columns; give it one for each, put quotes"
@@ -111,26 +152,69 @@ class Dialect(Header):
 
     @contextmanager
     def _rows(self, strict: bool = False) -> Iterator[Iterator[Record]]:
-        with _opened(self.path, self.encoding) as file:
+        with opened(self.file) as file:
             # A line without end is cut, which makes a faulty row of it before memory runs out.
             every = iter(partial(file.readline, HEAD_CHARACTERS), "")
             lines = islice(every, self.header.last_line, None)
-            yield _records(lines, self.delimiter, self.path, self.header.last_line, strict)
+            width = len(self.names) if self.keeps_empty else None
+            yield _records(lines, self.delimiter, self.path, self.header.last_line, strict, width)
 
 
-def find_dialect(path: Path, encoding: str, wanted: Collection[str]) -> Dialect:
-    """The reading of the file's head that best shows a header with the `wanted` names."""
-    lines, cut_short = _head(path, encoding)
-    keys = {folded(name) for name in wanted}
-    readings = filter(None, (_reading(lines, each, path, keys) for each in DELIMITERS))
+def find_dialect(
+    file: File,
+    wanted: Collection[str],
+    delimiter: str = "",
+    columns: Sequence[str] = (),
+    labels: Collection[str] = (),
+    keeps_empty: bool = False,
+) -> Dialect:
+    """The reading of the file's head that best shows a header with the `wanted` names.
+
+    With `columns`, the file needs no header, and one to predict from may lack the `labels`.
+    """
+    (lines, cut_short), path = _head(file), file.path
+    for pattern, kind in _OTHER_TEXT.items():
+        if lines and re.fullmatch(pattern, lines[0].strip()):
+            raise UsageError(f"{path} is not CSV but {kind}")
+    keys = {folded(name) for name in columns or wanted}
+    readings = filter(None, (_reading(lines, each, path, keys) for each in delimiter or DELIMITERS))
     best = max(readings, key=lambda each: each.merit, default=None)
-    if best is None or not best.rows:
+    is_headed = best is not None and (not columns or 2 * best.merit[0] > len(best.header.cells))
+    if best is None or (is_headed and not best.rows and not (keeps_empty and len(lines) > 1)):
         where = f" in its first {HEAD_CHARACTERS:,} characters" if cut_short else ""
         raise UsageError(f"{path} has no table{where}; it takes a header, and rows below that")
     names = _names(best.header, best.rows)
     if len(names) > MAX_COLUMNS:
         raise UsageError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
-    return Dialect(path, names, encoding, best.delimiter, best.header, max(map(len, lines)))
+    widest, below = max(map(len, lines)), () if columns else best.rows
+    dialect = Dialect(path, names, file, best.delimiter, best.header, widest, below, keeps_empty)
+    if is_headed:
+        return dialect
+    inputs = [name for name in columns if folded(name) not in map(folded, labels)]
+    given = inputs if keeps_empty and len(names) == len(inputs) else list(columns)
+    if len(given) != len(names):
+        raise UsageError(f"{path} has {len(names):,} columns, but `columns` names {len(given):,}")
+    return replace(dialect, names=given, header=Record(1, 0, given))
+
+
+def _is_like_its_columns(columns: list[tuple[str, ...]]) -> bool:
+    """Whether no column's first cell stands out from the others, as a name would."""
+    numbers, repeated = [], 0
+    for first, *others in columns:
+        if 2 * sum(map(bool, map(_STARTS_AS_NUMBER.fullmatch, others))) > len(others):
+            if first and not _STARTS_AS_NUMBER.fullmatch(first):
+                return False
+            numbers.append(first)
+        elif first in others:
+            repeated += 1
+        elif 4 * len(set(others)) <= len(others):
+            return False
+    whole = [int(each) for each in numbers if each.isdecimal()]
+    steps = {after - before for before, after in pairwise(whole)}
+    # Such as 0, 1, 2 or a run of years.
+    count_up = len(whole) == len(numbers) and len(steps) == 1 and min(steps) > 0
+    are_names = count_up and (len(whole) > 2 or steps == {1})
+    return not are_names if any(numbers) else repeated == len(columns) > 1
 
 
 def folded(name: str) -> str:
@@ -144,14 +228,14 @@ class _Reading(NamedTuple):
     rows: list[Record]
 
 
-def _head(path: Path, encoding: str) -> tuple[list[str], bool]:
+def _head(source: File) -> tuple[list[str], bool]:
     """The file's first whole lines, and whether HEAD_CHARACTERS ended them."""
     lines: list[str] = []
     left = HEAD_CHARACTERS
-    with _opened(path, encoding) as file:
+    with opened(source) as file:
         while len(lines) < 10 * HEAD_ROWS and (line := file.readline(left)):
             if "\0" in line:
-                raise not_text(path, encoding)
+                raise not_text(source.path, source.encoding)
             if not (left := left - len(line)):
                 break
             lines.append(line if lines else line.removeprefix("\ufeff"))
@@ -193,14 +277,19 @@ def _names(header: Record, rows: list[Record]) -> list[str]:
 
 
 def _records(
-    lines: Iterable[str], delimiter: str, path: Path, skipped: int = 0, strict: bool = False
+    lines: Iterable[str],
+    delimiter: str,
+    path: Path,
+    skipped: int = 0,
+    strict: bool = False,
+    width: int | None = None,
 ) -> Iterator[Record]:
-    """The records that are not blank."""
+    """The records that are not blank, or have `width` cells."""
     reader = csv.reader(lines, delimiter=delimiter, strict=strict)
     line = skipped + 1
     try:
         for cells in reader:
-            if "".join(cells).strip(PADDING):
+            if "".join(cells).strip(PADDING) or max(1, len(cells)) == width:
                 yield Record(line, skipped + reader.line_num, cells)
             line = skipped + reader.line_num + 1
     except csv.Error:
@@ -211,7 +300,6 @@ def _records(
 
 
 @contextmanager
-def _opened(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
-    # pyarrow unpacks a file that ends in .gz, .bz2 or .zst.
-    with reading(path, encoding), pa.input_stream(str(path)) as stream:
-        yield io.TextIOWrapper(stream, encoding, newline="")
+def opened(file: File, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
+    with reading(file.path, file.encoding), file.stream() as stream:
+        yield io.TextIOWrapper(stream, file.encoding, newline=newline)

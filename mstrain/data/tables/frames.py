@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,20 @@ from mstrain.data.io.files import quoted
 from mstrain.data.source import IN_MEMORY
 from mstrain.data.tables.dialect import Header
 from mstrain.data.tables.numbers import (
+    MISSING,
     Cells,
     Notation,
-    are_numbers,
     as_array,
     find_notation,
+    is_numeric,
     parse_numbers,
     trimmed,
 )
 from mstrain.data.tables.scanning import LARGEST, Table, Words, not_a_number
 from mstrain.errors import UsageError
+
+FIRST_ROWS = 100_000
+_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 @dataclass(frozen=True)
@@ -39,30 +44,41 @@ class Frame(Header):
         return self
 
     @staticmethod
-    def of(data: Any, labels: Any = None, label: str = "") -> Frame:
-        """With `labels`, those are the column `label`."""
+    def of(
+        data: Any, labels: Any = None, label_names: Sequence[str] = (), path: Path = IN_MEMORY
+    ) -> Frame:
+        """With `labels`, those are the columns of these names."""
         columns = _columns(data)
-        if labels is not None:
-            columns = [*(each for each in columns if each[0] != label), (label, labels)]
+        if labels is not None and label_names:
+            is_flat = np.ndim(labels) == 1
+            parts = [labels] if is_flat else list(np.asarray(labels).T)
+            if len(parts) != len(label_names):
+                raise UsageError(f"each sample needs {len(label_names)} labels, not {len(parts)}")
+            columns = [each for each in columns if each[0] not in label_names]
+            columns += zip(label_names, parts, strict=True)
         lengths = {len(values) for _, values in columns}
         if len(lengths) != 1 or 0 in lengths:
             raise UsageError("a table needs columns of one length, and at least one row")
         names, values = zip(*columns, strict=True)
-        return Frame(IN_MEMORY, [str(name).strip() for name in names], list(values))
+        return Frame(path, [str(name).strip() for name in names], list(values))
 
-    def number_columns(self, names: Sequence[str]) -> list[str]:
-        def has_numbers(cells: Cells) -> bool:
-            if _is_numeric(cells):
-                return bool(cells.null_count < len(cells))
-            distinct, counts = pc.value_counts(self._text(cells)).flatten()
-            return are_numbers(distinct, as_array(counts))
+    def first_cells(self, name: str) -> Cells:
+        cells = self._cells(name)[:FIRST_ROWS]
+        return cells if is_numeric(cells) else self._text(cells)
 
-        return [name for name in names if has_numbers(self._cells(name))]
-
-    def scan(self, numbers: Sequence[str], words: Sequence[str], decimal: str | None) -> Table:
+    def scan(
+        self,
+        numbers: Sequence[str],
+        words: Sequence[str],
+        decimal: str | None,
+        missing: Sequence[str] = (),
+    ) -> Table:
         values = np.empty((len(self.columns[0]), len(numbers)))
         for index, name in enumerate(numbers):
-            values[:, index] = self._numbers(name, decimal)
+            values[:, index] = self._numbers(name, decimal, missing)
+        if marks := [each for each in missing if each not in MISSING]:
+            marked = parse_numbers(pa.array(marks), Notation("."))
+            values[np.isin(values, marked[np.isfinite(marked)])] = np.nan
         if (too_large := abs(values) > LARGEST).any():
             row, index = np.argwhere(too_large)[0].tolist()
             cell = str(self._cells(numbers[index])[row].as_py())
@@ -70,14 +86,16 @@ class Frame(Header):
         texts = {name: self._words(name) for name in words}
         return Table(self, Notation(decimal or "."), numbers, values, texts, ends_in_totals=False)
 
-    def _numbers(self, name: str, decimal: str | None) -> Array:
+    def _numbers(self, name: str, decimal: str | None, missing: Sequence[str]) -> Array:
         values = self.columns[self.position(name)]
         if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" and values.ndim == 1:
             return values
-        if _is_numeric(cells := self._cells(name)):
+        if is_numeric(cells := self._cells(name)):
             return as_array(cells.cast(pa.float64(), safe=False))
         cells = self._text(cells)
-        return parse_numbers(cells, find_notation(cells, ",", decimal))
+        return parse_numbers(
+            cells, find_notation(cells[:FIRST_ROWS], ",", decimal)._replace(missing=missing)
+        )
 
     def _words(self, name: str) -> Words:
         encoded = self._cells(name).dictionary_encode("encode")
@@ -100,12 +118,12 @@ class Frame(Header):
 
     @staticmethod
     def _text(cells: Cells) -> Cells:
+        if pa.types.is_duration(cells.type):
+            seconds = pc.divide(
+                cells.cast(pa.int64()).cast(pa.float64(), safe=False), _A_SECOND[cells.type.unit]
+            )
+            return pc.binary_join_element_wise(seconds.cast(pa.string()), "seconds", " ")
         return cells if cells.type == pa.string() else cells.cast(pa.string())
-
-
-def _is_numeric(cells: Cells) -> bool:
-    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-    return any(is_kind(cells.type) for is_kind in kinds)
 
 
 def _columns(data: Any) -> list[tuple[Any, Any]]:

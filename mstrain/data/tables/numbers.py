@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +17,8 @@ Cells: TypeAlias = Any
 
 MISSING = ("", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 """In a text column, only these spellings: `Na` and `None` may well be categories."""
-_MISSING_NUMBERS = (*(each.lower() for each in MISSING), "none")
+_MISSING_NUMBERS = (*(each.lower() for each in MISSING), "none", "-", "--", "\u2013", "\u2014", ".")
+SURVEYED_CELLS = 1000
 STRAY = np.inf
 """What a cell that is neither a number nor missing is read as."""
 
@@ -25,6 +27,8 @@ class Notation(NamedTuple):
     decimal: str
     settled: bool = True
     """If not, the decimal mark is a guess, and so the other mark may not group digits."""
+    missing: Sequence[str] = ()
+    """The marks for an empty cell, beside those that are never numbers."""
 
     @property
     def other(self) -> str:
@@ -55,6 +59,14 @@ def find_notation(cells: Cells, delimiter: str, preferred: str | None) -> Notati
 
 def parse_numbers(cells: Cells, notation: Notation) -> Array:
     """The cells' values, with NaN for a missing one and STRAY for a word."""
+    if not (marks := [each for each in notation.missing if each not in MISSING]):
+        return _parsed(cells, notation)
+    values = _parsed(_without(cells, _is_in(trimmed(cells), marks)), notation)
+    marked = _parsed(pa.array(marks), notation)
+    return np.where(np.isin(values, marked[np.isfinite(marked)]), np.nan, values)
+
+
+def _parsed(cells: Cells, notation: Notation) -> Array:
     plain = cells
     if notation.decimal == ",":
         has_points = pc.any(pc.match_substring(cells, ".")).as_py()
@@ -73,9 +85,39 @@ def parse_numbers(cells: Cells, notation: Notation) -> Array:
     return np.where(stray & ~_lacks_number(cells), STRAY, values)
 
 
-def are_numbers(distinct: Cells, counts: Array) -> bool:
-    """Whether a column that has these values, so often each, is one of numbers."""
-    return mostly(is_number(distinct), ~_lacks_number(distinct), counts)
+def holds_numbers(cells: Cells, missing: Collection[str]) -> bool:
+    """Whether a column that starts with these cells is one of numbers."""
+    if is_numeric(cells):
+        return bool(cells.null_count < len(cells))
+    with suppress(pa.ArrowInvalid):
+        return bool(np.isfinite(_floats(cells)).any()) and not _are_padded_codes(cells)
+    return are_numbers(*surveyed(cells), missing) and not _are_padded_codes(trimmed(cells))
+
+
+def is_numeric(cells: Cells) -> bool:
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+    return any(is_kind(cells.type) for is_kind in kinds)
+
+
+def surveyed(cells: Cells) -> tuple[Cells, Array]:
+    """The distinct texts of some cells spread over these, and how often each occurs."""
+    some = cells.take(np.arange(0, len(cells), max(1, len(cells) // SURVEYED_CELLS)))
+    distinct, counts = pc.value_counts(trimmed(some.cast(pa.string()))).flatten()
+    return distinct, as_array(counts)
+
+
+def are_numbers(distinct: Cells, counts: Array, missing: Collection[str] = ()) -> bool:
+    """Whether a column that has these trimmed values, so often each, is one of numbers."""
+    present = ~_lacks_number(distinct) & ~_is_in(distinct, missing)
+    if not mostly(is_number(distinct) & present, present, counts):
+        return False
+    # Several cells such as A17 or PC 1759 are no slips of the pen, and make codes of the rest.
+    codes = _matches(distinct, r"^\p{L}.*\d").sum()
+    return codes < max(2, len(distinct) / 20) and not _are_padded_codes(distinct)
+
+
+def _are_padded_codes(cells: Cells) -> bool:
+    return bool(_matches(cells, r"^0\d+$").any() and not _matches(cells, r"\d[.,]\d").any())
 
 
 def mostly(fitting: Array, present: Array, counts: Array) -> bool:
@@ -95,9 +137,8 @@ def is_number(cells: Cells) -> Array:
 
 
 def trimmed(cells: Cells) -> Cells:
-    """Without padding, and empty where missing."""
-    cells = pc.utf8_trim(cells.fill_null(""), PADDING)
-    return pc.if_else(_is_in(cells, MISSING), "", cells)
+    """Without padding, and empty where null."""
+    return pc.utf8_trim(cells.fill_null("") if cells.null_count else cells, PADDING)
 
 
 def category_keys(names: Cells, match_case: bool) -> Cells:
@@ -144,5 +185,5 @@ def _matches(cells: Cells, pattern: str) -> Array:
     return as_array(pc.match_substring_regex(cells, pattern).fill_null(False)).copy()
 
 
-def _is_in(cells: Cells, words: tuple[str, ...]) -> Array:
-    return as_array(pc.is_in(cells, pa.array(words)))
+def _is_in(cells: Cells, words: Collection[str]) -> Array:
+    return as_array(pc.is_in(cells, pa.array(words, pa.string())))

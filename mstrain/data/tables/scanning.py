@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mstrain.core.dtypes import Array, float32, float64, int32
-from mstrain.data.columns import Column, Computed, Spool, chunks, held_if_small
-from mstrain.data.fingerprint import fingerprint
+from mstrain.data.columns import Spool, chunks
 from mstrain.data.io.files import quoted
 from mstrain.data.prefetch import on_all_cores
 from mstrain.data.tables.blocks import Block, Blocks
@@ -21,14 +20,15 @@ from mstrain.data.tables.dialect import PADDING, Dialect, Header
 from mstrain.data.tables.numbers import (
     Cells,
     Notation,
-    are_numbers,
     as_array,
     find_notation,
     is_number,
     parse_numbers,
     trimmed,
 )
+from mstrain.errors import UsageError
 
+SURVEYED_ROWS = 5000
 LARGEST = float(np.finfo(float32).max)
 _TOTALS = r"(?i)^((grand )?total[es]?|sum(me|ma)?|gesamt(summe)?|totaal):?$"
 
@@ -39,7 +39,7 @@ class Words(NamedTuple):
     codes: Array
     places: Array
     names: Cells
-    """Distinct and trimmed. The empty one stands for all missing cells."""
+    """Distinct and trimmed. The empty one stands for missing cells."""
 
     def at(self, rows: Array | slice) -> Array:
         found: Array = self.places.take(self.codes[rows])
@@ -52,9 +52,25 @@ class Words(NamedTuple):
             total += np.bincount(self.at(chunk if rows is None else rows[chunk]), None, len(total))
         return total
 
-    def first_row(self, flagged: Array) -> int:
-        """The first row whose name is flagged."""
-        return int(flagged[self.at(slice(None))].argmax())
+    def survey(self) -> tuple[Cells, Array]:
+        """The names of some rows spread over the column, and how often each is among them."""
+        rows = slice(None, None, max(1, len(self.codes) // SURVEYED_ROWS))
+        places, counts = np.unique(self.at(rows), return_counts=True)
+        return self.names.take(places), counts
+
+    def strings(self, rows: Array) -> Array:
+        """The rows' cells, as Python's strings."""
+        return as_array(self.names.take(self.at(rows)))
+
+    def blanked(self, marks: Sequence[str]) -> Words:
+        """With the cells that are one of the marks made empty."""
+        if len(self.names) < SURVEYED_ROWS and set(marks).isdisjoint(self.names.to_pylist()):
+            return self
+        is_mark = pc.is_in(self.names, pa.array(marks, self.names.type))
+        if not is_mark.true_count:
+            return self
+        merged = pc.if_else(is_mark, "", self.names).dictionary_encode()
+        return Words(self.codes, as_array(merged.indices)[self.places], merged.dictionary)
 
 
 @dataclass(frozen=True)
@@ -70,15 +86,23 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def fingerprint(self) -> str:
-        """Of the cells as they were read, which are the same on every machine."""
-        columns: list[Array | Column | bytes] = [self.numbers]
-        for words in self.words.values():
-            columns += [
-                held_if_small(Computed(len(self), words.at)),
-                words.names.buffers()[-1].to_pybytes(),
-            ]
-        return fingerprint(columns)
+    @cached_property
+    def number_places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.number_names)}
+
+    def column(self, name: str) -> Array:
+        return self.numbers[:, self.number_places[name]]
+
+    def blanked(self, marks: Sequence[str], own_marks: Mapping[str, Sequence[str]]) -> Table:
+        words = {name: x.blanked(own_marks.get(name, marks)) for name, x in self.words.items()}
+        return replace(self, words=words)
+
+    def stray(self, name: str, flagged: Array, fault: str) -> UsageError:
+        """The error for the first cell of a text column whose name is flagged."""
+        words = self.words[name]
+        row = int(flagged[words.at(slice(None))].argmax())
+        [cell] = words.strings(np.array([row]))
+        return self.header.error(row, f"{quoted(cell)} in the column {quoted(name)} {fault}")
 
 
 class Rows(Protocol):
@@ -90,49 +114,50 @@ class Rows(Protocol):
     @property
     def delimiter(self) -> str: ...
 
-    def number_columns(self, names: Sequence[str]) -> list[str]:
-        """Return those of the columns that seem to hold numbers."""
+    def first_cells(self, name: str) -> Cells:
+        """Return the start of a column, as texts or as numbers."""
 
-    def scan(self, numbers: Sequence[str], words: Sequence[str], decimal: str | None) -> Table:
-        """Return the named columns of all rows that are not blank."""
+    def scan(
+        self,
+        numbers: Sequence[str],
+        words: Sequence[str],
+        decimal: str | None,
+        missing: Sequence[str] = (),
+    ) -> Table:
+        """Return the named columns. `missing` are marks among numbers; words stay as written."""
 
 
 class CsvRows:
-    def __init__(self, dialect: Dialect) -> None:
-        self.header, self.delimiter = dialect, dialect.delimiter
+    def __init__(self, dialect: Dialect, decimal: str | None = None) -> None:
+        self.header, self.delimiter, self._decimal = dialect, dialect.delimiter, decimal
         self._begun: Blocks | None = None
 
-    def number_columns(self, names: Sequence[str]) -> list[str]:
-        self._begun = Blocks(self.header)
-        return _number_columns(self._begun, names)
+    def first_cells(self, name: str) -> Cells:
+        self._begun = self._begun or Blocks(self.header)
+        return self._begun.first.column(self.header.position(name))
 
-    def scan(self, numbers: Sequence[str], words: Sequence[str], decimal: str | None) -> Table:
+    def scan(
+        self,
+        numbers: Sequence[str],
+        words: Sequence[str],
+        decimal: str | None,
+        missing: Sequence[str] = (),
+    ) -> Table:
         blocks, self._begun = self._begun or Blocks(self.header), None
-        return _scan(blocks, numbers, words, decimal)
-
-
-def _number_columns(blocks: Blocks, names: Sequence[str]) -> list[str]:
-    """Those of the columns whose first rows are numbers."""
-    found = []
-    for name in names:
-        column = blocks.sample.column(blocks.dialect.position(name)).drop_null()
-        try:
-            is_numbers = bool(np.isfinite(as_array(column.cast(pa.float64()))).any())
-        except pa.ArrowInvalid:
-            distinct, counts = pc.value_counts(column).flatten()
-            is_numbers = are_numbers(distinct, as_array(counts))
-        if is_numbers:
-            found.append(name)
-    return found
+        return _scan(blocks, numbers, words, decimal or self._decimal, missing)
 
 
 def _scan(
-    blocks: Blocks, number_names: Sequence[str], word_names: Sequence[str], decimal: str | None
+    blocks: Blocks,
+    number_names: Sequence[str],
+    word_names: Sequence[str],
+    decimal: str | None,
+    missing: Sequence[str],
 ) -> Table:
     dialect, expected = blocks.dialect, blocks.estimated_rows()
     at_numbers, at_words = ([*map(dialect.position, names)] for names in (number_names, word_names))
     sampled = pa.chunked_array(blocks.sample.select(at_numbers).columns, pa.string())
-    notation = find_notation(sampled, dialect.delimiter, decimal)
+    notation = find_notation(sampled, dialect.delimiter, decimal)._replace(missing=missing)
     convert = partial(_converted, at_numbers=at_numbers, at_words=at_words, notation=notation)
     dictionaries: list[list[Cells]] = []
     offsets, rows = np.zeros(len(at_words), int32), 0
@@ -195,8 +220,8 @@ def not_a_number(cell: str, name: str, notation: Notation) -> str:
     found = f"{quoted(cell)} in the column {quoted(name)}"
     if not is_number(pa.array([cell]))[0]:
         return (
-            f"{found} is not a number, as the other cells are; correct it, or leave it empty. If"
-            " the column holds categories, list it under `categorical` before training"
+            f"{found} is not a number, as the other cells are; correct it, leave it empty, or list"
+            " it under `missing`. If the column holds categories, list that under `categorical`"
         )
     readings = (parse_numbers(pa.array([cell]), Notation(mark))[0] for mark in ".,")
     if min(map(abs, readings)) <= LARGEST:
@@ -211,6 +236,8 @@ def not_a_number(cell: str, name: str, notation: Notation) -> str:
 
 def _ends_in_totals(block: Block) -> bool:
     """Whether the last row starts with such a word, which is no category of that column."""
-    column = next(each for each in block.columns if (each[-1].as_py() or "").strip(PADDING))
+    filled = (each for each in block.columns if (each[-1].as_py() or "").strip(PADDING))
+    if (column := next(filled, None)) is None:
+        return False
     totals = as_array(pc.match_substring_regex(trimmed(column), _TOTALS))
     return bool(totals[-1] and totals.sum() == 1)

@@ -32,16 +32,20 @@ def test_nothing_is_learnt_from_the_evaluation_part(load):
     data = load("x,constant,kind,y\n" + "".join(rows), False, eval_fraction=0.2)
     mean, std = values[train].mean(0), values[train].std(0)
     assert data.label_scale == pytest.approx((mean[1], std[1]), rel=1e-12)
-    for split, part, is_old in (data.train, train, 1), (data.eval, held, 0):
+    for split, part in (data.train, train), (data.eval, held):
         x, y = ((values[part] - mean) / std).T
-        assert_allclose(split.inputs, np.column_stack([0 * x, x, 0 * x + is_old]), atol=1e-6)
+        assert_allclose(split.inputs, np.column_stack([0 * x, x]), atol=1e-6)
         assert_allclose(split.labels, y, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("labels", "wants_classes", "classes", "encoded"),
     [
-        ("10 2.0 1e1", True, ("2", "10"), [1, 0, 1]),
+        ("10 2.0 10.0", True, ("2", "10"), [1, 0, 1]),
+        ("1.10 1.1 007", True, ("1.1", "1.10", "007"), [1, 0, 2]),
+        ("007 120 010", None, ("007", "010", "120"), [0, 2, 1]),
+        ("EU NA AS", True, ("AS", "EU", "NA"), [1, 2, 0]),
+        ("YES NA NO", True, ("NO", "YES"), [1, 0]),
         ("10 2 10 2", False, None, [1, -1, 1, -1]),
         ("10 2 10", None, None, [10, 2, 10]),
         ("1 0 1", None, ("0", "1"), [1, 0, 1]),
@@ -66,8 +70,8 @@ def test_of_too_many_categories_the_commonest_are_kept(load, monkeypatch):
     monkeypatch.setattr(features, "MAX_CATEGORIES", 2)
     rows = (f"id{i},{kind},{i % 2}\n" for i, kind in enumerate("aaabbbbccd"))
     data = load("id,kind,y\n" + "".join(rows))
-    assert data.fitted["categories"] == {"id": [], "kind": ["a", "b"]}
-    assert data.notes[0].endswith("10 in 'id', 3 in 'kind'")
+    assert data.fitted["categories"] == {"kind": ["a", "b"]}
+    assert data.notes[0].endswith(": 3 in 'kind'")
 
 
 def test_letters_that_differ_in_case_are_not_guessed(load):
@@ -87,7 +91,6 @@ def test_letters_that_differ_in_case_are_not_guessed(load):
         (PETS, {"ignore": ["weight", "coat"]}, "no column to learn from"),
         ("x,y\n1,\n2,NA\n", {}, "'y' is empty"),
         ("x,y\n1,a\n2,a\n", {}, "only the class 'a'"),
-        ("x,y\n1,0\n2,1\n3,one\n", {}, ":4: 'one' in the column 'y' is not a number"),
         ("x,y\n" + "".join(f"1,{i}.5\n" for i in range(30)), {}, "such as MSELoss"),
         ("x,y\n1,a\n2,b\n" + "unknown,a\n" * 9, {}, ":4: 'unknown'"),
     ],

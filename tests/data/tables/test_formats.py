@@ -90,11 +90,11 @@ def test_a_packed_table_is_read(load, write):
         (CLEAN.replace("Köln,no", 'Köln,"no'), ":4: a quote in this row is not closed"),
         ("town,x,y\nBonn,1,2\nUlm,2,3\nTotal,3,5\n", ":4: this row holds totals"),
         (CLEAN.replace("town", "size"), ":1: 2 columns are called 'size'"),
-        ("".join(ROWS), "no column 'y'; the header has"),
+        ("".join(ROWS), "no header.*`columns"),
         (HEADER, "has no table"),
         ("", "has no table"),
         ("x" * 5_000_000, "has no table"),
-        (b"PK\x03\x04\x00\x00", "a table as CSV"),
+        (b"PK\x03\x04\x00\x00", "is a workbook"),
     ],
     ids=lambda value: repr(value[-30:]),
 )
