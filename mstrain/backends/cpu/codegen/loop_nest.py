@@ -8,7 +8,7 @@ from math import gcd
 from typing import NamedTuple
 
 from mstrain.backends.cpu.codegen import scalar_ops, storage_types
-from mstrain.backends.cpu.codegen.builder import Builder, Pointer, Variable, dot
+from mstrain.backends.cpu.codegen.builder import CACHE_LINE, Builder, Pointer, Variable, dot
 from mstrain.backends.cpu.codegen.values import Integer, Value
 from mstrain.backends.cpu.machine import Machine
 from mstrain.compiler.kernel import COSTLY, EFFECTS, EXACT, REDUCTIONS, Access, Kernel, identity_of
@@ -19,6 +19,8 @@ LONGEST_ROW = 4096
 """The longest row whose running totals are kept on the stack."""
 MOST_SAVED_ROWS = 8
 """The most rows of costly values that are saved on the stack between passes."""
+SHORTEST_STREAM, STREAM_DISTANCE = 1 << 16, 2048
+"""Sums over the rows of so large a matrix wait for memory, and prefetch so many bytes ahead."""
 
 
 class Block(NamedTuple):
@@ -90,6 +92,8 @@ class LoopNest:
         self.width = min(strip_width(kernel, machine), kernel.blocks[-1])
         if kernel.blocks[-1] < kernel.extents[-1]:  # only the last block may leave a rest
             self.width = gcd(self.width, kernel.blocks[-1])
+        self._streams = kernel.reduced[-1] and kernel.passes == 1 and kernel.size >= SHORTEST_STREAM
+        self._streams &= len(kernel.extents) > 1
         self._rows: dict[int, Pointer] = {}
         loads = [index for index, each in enumerate(kernel.body) if each.op == "load"]
         # Storing as soon as possible frees registers, which transforms are short of.
@@ -283,6 +287,9 @@ class LoopNest:
         if shift and shift[0].lanes > 1:
             each = [start[shift[0].shuffle([n]) + n * stride] for n in range(point.lanes)]
             return Value.from_lanes(each).padded(point.room, 0)
+        if self._streams and not shift and stride == 1 and all(access.strides):
+            for line in range(0, point.lanes * start.dtype.itemsize, CACHE_LINE):
+                self.builder.prefetch(start.address() + (STREAM_DISTANCE + line))
         return self._read(start + shift[0] if shift else start, point, stride)
 
     def _read(self, start: Pointer, point: Point, stride: int = 1) -> Value:

@@ -21,12 +21,10 @@ from mstrain.backends.cpu.codegen.prefetch import BlockFetcher, RegionFetcher, f
 from mstrain.backends.cpu.codegen.register_tile import Steps, add_products, transposed
 from mstrain.backends.cpu.codegen.storage_types import from_memory
 from mstrain.backends.cpu.codegen.values import Integer, Value
-from mstrain.backends.cpu.schedule.matmul_tiling import Tiling
+from mstrain.backends.cpu.schedule.matmul_tiling import UNROLLED_STEPS, Tiling
 from mstrain.compiler.kernel import Access, KDim
 from mstrain.core.dtypes import HALVES, int64
 from mstrain.core.shapes import ceil_div, dense_strides, round_up, row_major
-
-UNROLLED_STEPS = 4
 
 
 class Rows:
@@ -215,35 +213,54 @@ class TiledMatmul:
         value, dtype = start.load(count, stride), self.matmul.stored[operand]
         return from_memory(value, dtype, self.matmul.machine) if dtype in HALVES else value
 
-    def _pack_left(
-        self, rows: list[Pointer], axes: list[KDim], is_whole: Value
+    def _left_tile(
+        self, left: Pointer, axes: list[KDim], first: Integer, rows: Integer
     ) -> tuple[list[Pointer], list[KDim]]:
-        """Copy a tile's rows, along the rows or along K, whichever lies side by side."""
-        builder, lanes, packed = self.builder, self.tile.lanes, self.scratch + self.tiling.left_at
-        is_across = self.left_rows.step == 1 and not self.left_rows.table and axes[-1].left != 1
-        height, terms = len(rows), prod(axis.extent for axis in axes)
-        apart = 1 if is_across else round_up(terms, 2 * lanes) + lanes
-        steps = [n for _, n in _packed_steps(axes, round_up(height, lanes) if is_across else 1)]
-
-        def copy(position: Sequence[Integer], row: int, count: int, stride: int) -> None:
-            read = rows[row] + dot(position, [axis.left for axis in axes])
-            value = self._load(read, 0, count, stride)
-            value = value.padded(round_up(count, lanes), 0) if count > 1 else value
-            (packed + dot(position, steps, row * apart)).store(value)
-
-        if is_across:
-            with builder.when(is_whole), self._loops(axes) as position:
-                copy(position, 0, height, 1)
-            with builder.when(is_whole.equals(0)), self._loops(axes) as position:
-                for row in range(height):
-                    copy(position, row, 1, 1)
+        """Return where a tile's rows lie and their strides along K, packing them if need be."""
+        tiling, packed = self.tiling, self.scratch + self.tiling.left_at
+        if not tiling.packs_left:
+            return self.left_rows.of_tile(left, first, rows), axes
+        if self.matmul.is_left_across:
+            within = self.builder.integer(first) % tiling.group
+            steps = [step for _, step in _packed_steps(axes, tiling.group)]
+            with self.builder.when(within.equals(0)):
+                count = self.builder.integer(rows - first).at_most(tiling.group)
+                self._pack_across(left + first, axes, steps, count)
+            starts = self.left_rows.of_tile(packed + (within - first), first, rows)
         else:
-            with self._loops(axes[:-1]) as outer:
-                for start, count in builder.strips(axes[-1].extent, lanes):
-                    for row in range(height):
-                        copy([*outer, start], row, count, axes[-1].left)
-        moved = [axis._replace(left=step) for axis, step in zip(axes, steps, strict=True)]
-        return [packed + row * apart for row in range(height)], moved
+            steps, lanes = [step for _, step in _packed_steps(axes, 1)], self.tile.lanes
+            apart = round_up(prod(dim.extent for dim in axes), 2 * lanes) + lanes
+            starts = [packed + row * apart for row in range(self.tile.rows)]
+            self._pack_along(self.left_rows.of_tile(left, first, rows), starts, axes, steps)
+        return starts, [dim._replace(left=step) for dim, step in zip(axes, steps, strict=True)]
+
+    def _pack_across(
+        self, source: Pointer, axes: list[KDim], steps: list[int], rows: Value
+    ) -> None:
+        """Copy a group of rows that lie side by side, to [k][row]."""
+        builder, lanes, group = self.builder, self.tile.lanes, self.tiling.group
+        with self._loops(axes) as position:
+            read = source + dot(position, [axis.left for axis in axes])
+            written = self.scratch + dot(position, steps, self.tiling.left_at)
+            with builder.when(rows.equals(group)):
+                for row in range(0, group, lanes):
+                    (written + row).store(self._load(read + row, 0, lanes))
+            with builder.when(rows < group):
+                whole = rows // lanes * lanes
+                for start, stop, count in (0, whole, lanes), (whole, rows, 1):
+                    with builder.loop(stop, count, start) as at:
+                        (written + at).store(self._load(read + at, 0, count))
+
+    def _pack_along(
+        self, sources: list[Pointer], targets: list[Pointer], axes: list[KDim], steps: list[int]
+    ) -> None:
+        """Copy a tile's rows, to [row][k]."""
+        with self._loops(axes[:-1]) as outer:
+            for start, count in self.builder.strips(axes[-1].extent, self.tile.lanes):
+                read = dot([*outer, start], [axis.left for axis in axes])
+                for source, target in zip(sources, targets, strict=True):
+                    value = self._load(source + read, 0, count, axes[-1].left)
+                    (target + dot([*outer, start], steps)).store(value)
 
     def _multiply(
         self,
@@ -259,10 +276,7 @@ class TiledMatmul:
         for axis in self.matmul.row_axes:
             rows = rows * block.sizes[axis]
         with builder.loop(rows, tile.rows) as first:
-            starts, steps = self.left_rows.of_tile(left, first, rows), axes
-            if self.tiling.packs_left:
-                is_whole = builder.integer(first + tile.rows) <= rows
-                starts, steps = self._pack_left(starts, axes, is_whole)
+            starts, steps = self._left_tile(left, axes, first, rows)
             is_live = self.mask.any_row(first, rows) if self.mask else None
             with builder.loop(block.sizes[-1], tile.width) as column:
                 targets = [

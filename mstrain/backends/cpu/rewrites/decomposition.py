@@ -19,6 +19,8 @@ from mstrain.core.dtypes import FLOATS, HALVES, bfloat16, float32
 from mstrain.core.primitives import Equation
 from mstrain.core.tensor import Tensor
 
+FEW_ROWS, LARGE_MATRIX = 5, 1 << 16
+
 PASSES: dict[Primitive, Rule] = {
     p.conv: convolution.conv,
     p.conv_input_grad: convolution.conv_input_grad,
@@ -60,10 +62,24 @@ def _matmul(
         return _widened(p.contract, left, right, equation=str(labels))
     if left.dtype not in FLOATS or uses == 1:
         return _multiply_and_sum(left, right, labels, sizes)
+    if counts[0] <= FEW_ROWS and right.size >= LARGE_MATRIX and _is_dense_layer(labels):
+        products = _row_by_row(left.reshape(counts[0], -1), right.reshape(counts[1], -1))
+        return products.reshape([sizes[label] for label in labels.result])
     factors = _as_stored(left), _as_stored(right)
     if HALVES.isdisjoint(x.dtype for x in factors):
         return None
     return widening_contract.apply((*factors, *flags), params).astype(left.dtype)
+
+
+def _is_dense_layer(labels: Equation) -> bool:
+    rows, columns, summed = labels.rows, labels.columns, labels.summed
+    return labels == (rows + summed, columns + summed, rows + columns)
+
+
+def _row_by_row(rows: Tensor, matrix: Tensor) -> Tensor:
+    """The rows' kernels fuse into one, which reads the matrix once and transposes nothing."""
+    products = (p.contract(rows[n : n + 1], matrix, equation="mk,nk->mn") for n in range(len(rows)))
+    return p.concat(*products, axis=0)
 
 
 def _as_stored(x: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ UNHIDDEN = 0.5
 # For each element of a matmul's operand.
 PACKING = 0.3
 WIDENING = 0.15
+FAR_APART = 1.0
+"""Reading it in short runs, each from another page."""
 STREAMING = 0.15
 """Reading it from beyond the core's own cache."""
 

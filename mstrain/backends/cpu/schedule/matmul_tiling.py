@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import product
-from math import gcd, prod
+from math import gcd, lcm, prod
 from typing import NamedTuple
 
 from mstrain.backends.cpu.codegen.builder import CACHE_LINE
@@ -24,7 +24,10 @@ MOST_BLOCK_ROWS = 1024
 COMPACT_BYTES = 512
 """A right operand whose rows are no further apart than this is read where it lies."""
 USES_WORTH_PACKING = 12
-SHORT_K = 128
+PANELS_WORTH_PACKING = 6
+SHORT_K, LONG_K = 128, 1024
+UNROLLED_STEPS = 4
+GROUP_ROWS = 48
 
 
 class Tile(NamedTuple):
@@ -123,6 +126,26 @@ class MatmulProblem:
     def k_size(self) -> int:
         return prod(dim.extent for dim in self.k_dims)
 
+    @cached_property
+    def is_left_across(self) -> bool:
+        """Whether the rows lie side by side, as in the product for a weight's gradient."""
+        return [self.left.strides[axis] for axis in self.row_axes if self.extents[axis] > 1] == [1]
+
+    @cached_property
+    def is_left_far(self) -> bool:
+        """Whether a tile would read a large left operand a few bytes of each page at a time."""
+        apart = abs(self.k_dims[-1].left) * self.dtype.itemsize if self.k_dims else 0
+        is_large = apart * self.k_size > self.machine.l2_bytes
+        return self.is_left_across and apart > 2 * COMPACT_BYTES and is_large
+
+    @property
+    def most_sums(self) -> int:
+        """Large blocks read the operands less often. With a long K that outweighs cached sums."""
+        if self.is_left_far:
+            return self.cached_elements * 6
+        is_long = self.k_size >= LONG_K and len(self.k_dims) == 1
+        return self.cached_elements * 2 if is_long else self.cached_elements * 2 // 3
+
     @property
     def cached_elements(self) -> int:
         return self.machine.l2_bytes // 4 // self.dtype.itemsize
@@ -150,13 +173,19 @@ class Tiling:
         self.packs = not is_whole or matmul.right.strides[-1] != 1 or self._gains_by_packing()
         self.packs |= matmul.stored[1] in HALVES
         self.packs_left = matmul.stored[0] in HALVES
-        """Whether each tile's rows are copied before they meet the panels."""
+        self.packs_left |= (
+            matmul.is_left_far and self.columns >= PANELS_WORTH_PACKING * self.tile.width
+        )
+        self.group = self.tile.rows
+        """How many rows of the left operand are packed at once."""
+        if matmul.is_left_across:
+            self.group = round_up(GROUP_ROWS, lcm(self.tile.rows, self.tile.lanes))
         self.packed_at = 0 if self.destination else round_up(self.rows * self.columns, CACHE_LINE)
         self.left_at = self.packed_at + prod(self.k_blocks) * self.columns * self.packs
 
     @property
     def scratch_bytes(self) -> int:
-        left = (prod(self.k_blocks) + CACHE_LINE) * round_up(self.tile.rows, self.tile.lanes)
+        left = (prod(self.k_blocks) + CACHE_LINE) * self.group
         return (self.left_at + left * self.packs_left) * self.matmul.dtype.itemsize
 
     def cycles(self, threads: int) -> float:
@@ -167,6 +196,7 @@ class Tiling:
         fetching = cost.PACKING if self.packs else cost.STREAMING
         fetching /= reuses if self.rounds == 1 else 1
         streaming = cost.STREAMING + cost.WIDENING * self.packs_left
+        streaming = cost.FAR_APART if matmul.is_left_far else streaming
         task = (
             self.rounds * self.tile.cycles(rows, columns, ceil_div(matmul.k_size, self.rounds))
             + matmul.k_size * (columns * fetching + rows * streaming)
@@ -207,7 +237,7 @@ def _candidates(whole: MatmulProblem) -> Iterator[Shape]:
     most = min(prod(row_extents), MOST_BLOCK_ROWS)
     heights = {ceil_div(most, 2**n) for n in range(8)}
     for height, width in product(sorted(heights, reverse=True), sorted(widths, reverse=True)):
-        if height * width <= whole.cached_elements * 2 // 3 or height == min(heights):
+        if height * width <= whole.most_sums or height == min(heights):
             ones = (*[1] * (len(whole.extents) - 1), width)
             yield with_box(ones, whole.row_axes, box(row_extents, height))
 
