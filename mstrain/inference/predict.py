@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import numpy as np
 
-from mstrain.core.dtypes import Array, float32
 from mstrain.data import Split
 from mstrain.data.images.files import ImageFiles
 from mstrain.data.images.folders import FILE
@@ -18,15 +16,9 @@ from mstrain.data.images.masks import check_replaceable, write_mask
 from mstrain.errors import UsageError
 from mstrain.inference.load import Opening, OpenRun, opened
 from mstrain.inference.outputs import check_predicts, first_outputs
+from mstrain.runs.csv_file import Columns, write_csv
 from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
-
-Columns: TypeAlias = list[tuple[str, Array]]
-
-# Where the list separator is a semicolon, a spreadsheet starts a cell after one too.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?")
-_NEEDS_QUOTES = re.compile(r'[,;"\s]|^$')
 
 
 def predict(opening: Opening, source: Path, out: Path) -> int:
@@ -62,28 +54,7 @@ def _tables(run: OpenRun, split: Split) -> Iterator[Columns]:
 
 
 def _write_csv(run: OpenRun, split: Split, file: BinaryIO) -> None:
-    for number, columns in enumerate(_tables(run, split)):
-        formats, cells = zip(*(_spelt(values) for _, values in columns), strict=True)
-        header = "" if number else ",".join(text_cell(name) for name, _ in columns) + "\n"
-        lines = (",".join(formats) + "\n") * len(cells[0])
-        text = header + lines % tuple(chain.from_iterable(zip(*cells, strict=True)))
-        file.write(text.encode(errors="replace"))
-
-
-def _spelt(values: Array) -> tuple[str, list[object]]:
-    """Return a column's format and its cells."""
-    cells = values.tolist()
-    if values.dtype.kind == "f":
-        return "%.7g" if values.dtype == float32 else "%.9g", cells
-    texts = {each: text_cell(str(each)) for each in set(cells)}
-    return "%s", [texts[each] for each in cells]
-
-
-def text_cell(text: str) -> str:
-    """Return the text as a CSV cell that no spreadsheet takes for a formula."""
-    if not _NUMBER.fullmatch(text):
-        text = _FORMULA.sub(r"\1'", text)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+    write_csv(_tables(run, split), file)
 
 
 def _write_parquet(run: OpenRun, split: Split, file: BinaryIO) -> None:

@@ -16,8 +16,8 @@ from safetensors.numpy import load_file
 import mstrain
 from mstrain.cli import main
 from mstrain.errors import UsageError
-from mstrain.inference.predict import text_cell
 from mstrain.interchange import load_weights
+from mstrain.runs.csv_file import text_cell
 
 CLASSES = ["-1", "<script>alert(1)</script>", "=SUM(A1,A2)"]
 PLUGIN = """
@@ -396,7 +396,7 @@ def test_a_report_overlays_runs_and_keeps_names_as_text(classifier, tables, tmp_
     assert [len(line) for line in lines[:8]] == [2] * 6 + [6] * 2
     rows = map(json.loads, (second / "metrics.jsonl").read_text().splitlines())
     losses = [row["loss"] for row in rows if "loss" in row]
-    heights = [float(point.split(",")[1]) for point in lines[19]]
+    heights = [float(point.split(",")[1]) for point in next(x for x in lines[15:] if len(x) == 8)]
     assert np.corrcoef(losses, heights)[0, 1] == pytest.approx(-1, abs=1e-3)
 
     truth = read_csv(tables / "other.csv")[1][:, 2]
