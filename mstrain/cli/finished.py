@@ -74,13 +74,14 @@ def evaluate(opening: Opening, data: Path | None, as_json: bool) -> None:
 @click.argument("source", metavar="INPUT", type=_PATH)
 @takes_overrides
 @_writes("PATH", "A .csv, .parquet or .npy file, or a folder for masks.")
-def predict(opening: Opening, source: Path, out: Path) -> None:
+@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column of a table too.")
+def predict(opening: Opening, source: Path, out: Path, keep: tuple[str, ...]) -> None:
     """Write a prediction for each row or image of INPUT."""
     from mstrain.cli.terminal import counted
     from mstrain.inference.predict import predict
 
     with working():
-        rows = predict(opening, source, out)
+        rows = predict(opening, source, out, keep)
     _say(f"Wrote {counted(rows, 'prediction')} to {out}")
 
 

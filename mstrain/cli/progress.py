@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from mstrain.cli.checking import reading
 from mstrain.cli.terminal import console, counted, literal, metrics
 from mstrain.train.build.dry_run import count_parameters
 from mstrain.train.build.experiment import Experiment
@@ -41,6 +42,8 @@ class LineCallback(Callback):
         self._epochs = ceil(experiment.steps / experiment.steps_per_epoch)
         precision = "" if config.amp.level == "O0" else f", {config.amp.level} {config.amp.dtype}"
         ranks = f", {counted(config.parallel.device_num, 'rank')}" if config.parallel else ""
+        for line in reading(dataset):
+            self._say(line.plain)
         self._say(
             f"Training {counted(count_parameters(experiment.objective), 'parameter')} on"
             f" {counted(len(dataset.train), 'sample')} of {config.data.type}"

@@ -52,6 +52,8 @@ class Preprocessing:
         """
         if not path.exists():
             raise UsageError(f"there is no {path}; check the path")
+        if keep and "label_is_text" not in self.fitted:
+            raise UsageError("--keep takes a table's columns, and this run reads no tables")
         needs_labels = labelled and self.label is not None
         reader = self.source.read_labelled if needs_labels else self.source.read
         try:

@@ -45,7 +45,9 @@ def evaluation_data(run: OpenRun) -> Split:
         is_as_stored = not any(
             each.lower().startswith(("data", "seed")) for each in run.opening.overrides
         )
-        return _held_out(run, _own_data(run) if is_as_stored else read_data(run.config))
+        return _held_out(
+            run, _own_data(run) if is_as_stored else read_data(run.config, stored=run.data.fitted)
+        )
     trained_on, stored_eval = (data_path(run.stored, key) for key in ("path", "eval_path"))
     path = source.eval_path or source.path
     if source.path not in (trained_on, IN_MEMORY) and source.eval_path == stored_eval:

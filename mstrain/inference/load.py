@@ -61,9 +61,9 @@ class OpenRun:
     def batch_size(self) -> int:
         return evaluation_batch_size(self.config)
 
-    def read(self, path: Path, labelled: bool = False) -> Split:
+    def read(self, path: Path, labelled: bool = False, keep: Sequence[str] = ()) -> Split:
         """Read other data, and prepare it as the training data was."""
-        split = self.data.read(path, labelled)
+        split = self.data.read(path, labelled, keep)
         for note in split.notes:
             _log.info(note)
         return split

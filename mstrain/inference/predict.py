@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -21,20 +21,20 @@ from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
 
 
-def predict(opening: Opening, source: Path, out: Path) -> int:
+def predict(opening: Opening, source: Path, out: Path, keep: Sequence[str] = ()) -> int:
     """Write a prediction for each sample of `source`, and return how many there are."""
     with opened(opening) as run:
         check_output(out, [opening.path], [source])
         check_predicts(run)
         write = _WRITERS.get(out.suffix.lower())
         if run.model.task.predicts_masks and (out.is_dir() or not out.suffix):
-            split = run.read(source)
+            split = run.read(source, keep=keep)
             _write_masks(run, split, out)
         elif write is None:
             masks = ", or be a folder for masks" if run.model.task.predicts_masks else ""
             raise UsageError(f"--out must end in .csv, .parquet or .npy{masks}, unlike {out}")
         else:
-            split = run.read(source)
+            split = run.read(source, keep=keep)
             with replacing(out) as file:
                 write(run, split, file)
     return len(split)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,6 +12,7 @@ from mstrain import nn
 from mstrain.core import Parameter
 from mstrain.core.dtypes import FLOATS, Array
 from mstrain.errors import ShapeError, UsageError
+from mstrain.interchange.named_axes import NamedAxis, moved_by_name
 
 MOST_LISTED = 4
 DEEPEST_PREFIX = 16
@@ -44,7 +45,9 @@ class Match:
             parameter.set_data(value)
 
 
-def match(network: nn.Cell, arrays: Mapping[str, Array], strict: bool) -> Match:
+def match(
+    network: nn.Cell, arrays: Mapping[str, Array], strict: bool, axes: Sequence[NamedAxis] = ()
+) -> Match:
     """Pair arrays with parameters without loading them. Raise if a pair does not fit.
 
     Unless `strict`, all names may differ by one prefix, floats and integers may differ in width,
@@ -54,6 +57,7 @@ def match(network: nn.Cell, arrays: Mapping[str, Array], strict: bool) -> Match:
     own, stored = ("", "") if strict else _prefixes(parameters, arrays)
     keys = {name: stored + name.removeprefix(own) for name in parameters}
     values = {parameters[name]: arrays[key] for name, key in keys.items() if key in arrays}
+    values = moved_by_name(network, values, axes)
     reset, notes = ([], []) if strict else _resized_head(network, values)
     values = {parameter: value for parameter, value in values.items() if parameter not in {*reset}}
     for parameter, value in values.items():

@@ -99,7 +99,10 @@ def _sheet_as_csv(path: Path, sheet: str | None) -> bytes:
         with reading(path), path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
             names = [x for x in book.sheet_names if sheet and folded(x) == folded(sheet)]
-            sheets = [book.get_sheet_by_name(name) for name in names or book.sheet_names]
+            sheets = [
+                book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in names or book.sheet_names
+            ]
     except CalamineError:
         raise _not_a(path, "workbook") from None
     filled = [each for each in sheets if each.height]

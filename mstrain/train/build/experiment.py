@@ -22,6 +22,7 @@ from mstrain.core import random as draws
 from mstrain.core.dtypes import FLOATS, Array
 from mstrain.core.shapes import Spec
 from mstrain.data import Augmentation, Dataset, fit_augmentations
+from mstrain.data.augment import Normalize
 from mstrain.data.batches import Batch, Part, batch_specs, training_batches
 from mstrain.data.dataset import Fitted
 from mstrain.data.fields import IGNORED
@@ -40,6 +41,12 @@ from mstrain.tasks.choice import implied_task, labels_for
 from mstrain.train.build.batch_norm import check_batch_statistics, drops_remainder
 from mstrain.train.build.class_weights import fit_class_weights
 from mstrain.train.build.freeze import freeze
+from mstrain.train.build.inheritance import (
+    INHERITED,
+    earlier_preprocessing,
+    named_axes,
+    with_earlier_normalize,
+)
 from mstrain.train.build.label_checks import check_target_range
 from mstrain.train.build.model import Decisions, Model, build_model
 from mstrain.train.build.objective import Objective
@@ -141,14 +148,17 @@ def read_data(
     labels = task.labels or labels_for(_loss_type(config))
     fields = frozenset(config.network.named_inputs())
     source = adapted(config.data.build(), config) if given is None else build_source(config)
-    model = description(config, stored)
+    model, earlier = description(config, stored), earlier_preprocessing(config, stored)
     with config.data.blamed(key="path"):
         labels = labels if task.takes_labels else None
-        request = Request(config.seed, labels, fields, given, fold, stored, model=model)
+        request = Request(config.seed, labels, fields, given, fold, stored, earlier, model=model)
         dataset = source.provide(request)
         if not isinstance(dataset, Dataset):
             raise UsageError(f"load must return a Dataset, not {type(dataset).__name__}")
         dataset = dataset if model is None else with_model(dataset, model)
+    if earlier is not None:
+        dataset = replace(dataset, fitted=dataset.fitted | {INHERITED: True})
+        dataset = with_earlier_normalize(dataset, earlier, config)
     return dataset if task.takes_labels else dataset.without_labels()
 
 
@@ -164,8 +174,10 @@ def load_data(
 ) -> Dataset:
     """As `read_data`, with what the augmentations learn from the data."""
     dataset = read_data(config, given, stored, fold)
+    is_normalized = INHERITED in dataset.fitted and "normalize" in dataset.fitted
     for spec in config.data.augment or ():
-        augmentation = spec.build()
+        if isinstance(augmentation := spec.build(), Normalize) and is_normalized:
+            continue
         with spec.blamed():
             dataset = fit_augmentations(dataset, [augmentation])
     return dataset
@@ -314,8 +326,9 @@ def _initialize(model: Model, config: Config) -> list[str]:
     if train.init_from is None:
         return []
     try:
+        axes = named_axes(train.init_from, model.task.data.fitted)
         is_whole = model.saved is model.objective
-        return load_weights(network if is_whole else model.saved, train.init_from)
+        return load_weights(network if is_whole else model.saved, train.init_from, axes)
     except UsageError as error:
         raise train.entry.location_of("init_from").error(str(error)) from None
 

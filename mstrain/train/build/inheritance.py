@@ -1,0 +1,88 @@
+"""What comes with the weights of `train.init_from`: how their inputs were prepared."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mstrain.config import Config
+from mstrain.data import Dataset
+from mstrain.data.augment import Normalize
+from mstrain.data.dataset import Fitted
+from mstrain.data.tables.raw_inputs import CATEGORIES, position_names
+from mstrain.errors import UsageError
+from mstrain.interchange.named_axes import NamedAxis
+from mstrain.runs.folder import CHECKPOINTS, MANIFEST, RunFolder
+from mstrain.system import hub
+
+INHERITED = "inherited"
+"""Marks what a run fitted as an addition to an earlier run's, which it no longer needs."""
+_PUBLISHED_CONFIG = "config.json"
+
+
+def earlier_preprocessing(config: Config, stored: Fitted | None) -> Fitted | None:
+    """What the earlier run fitted, or the `normalize` that published weights expect."""
+    if stored is not None:
+        return stored if stored.get(INHERITED) else None
+    if (source := config.train.init_from) is None:
+        return None
+    try:
+        return _of_run(source) or (None if _sets_normalize(config) else _published(source))
+    except UsageError as error:
+        raise config.train.entry.location_of("init_from").error(str(error)) from None
+
+
+def with_earlier_normalize(dataset: Dataset, earlier: Fitted | None, config: Config) -> Dataset:
+    if not earlier or "normalize" not in earlier or _sets_normalize(config):
+        return dataset
+    kept, inputs = earlier["normalize"], dataset.train.inputs
+    are_pixels = inputs.ndim == 4 and dataset.full_scale is not None
+    if inputs.shape[1:2] != (len(kept["mean"]),) or not (are_pixels or "input" in earlier):
+        return dataset
+    note = "Normalizing the inputs as the stored weights expect; `mean` and `std` override that"
+    return replace(
+        dataset, fitted=dataset.fitted | {"normalize": kept}, notes=(*dataset.notes, note)
+    )
+
+
+def named_axes(source: str, now: Fitted) -> list[NamedAxis]:
+    if (before := _of_run(source)) is None:
+        return []
+    axes = []
+    if before["class_names"] and now["class_names"]:
+        axes.append(NamedAxis("classes", before["class_names"], now["class_names"]))
+    if "vocabulary" in before and "vocabulary" in now:
+        axes.append(NamedAxis("ids", before["vocabulary"], now["vocabulary"]))
+    if "label_is_text" in before and "label_is_text" in now:
+        old, new = position_names(before), position_names(now)
+        for field in (name for name in new if name in old):
+            axes.append(
+                NamedAxis("ids" if field == CATEGORIES else "inputs", old[field], new[field])
+            )
+    return axes
+
+
+def _of_run(source: str) -> Fitted | None:
+    """`source` may be a run's folder, or a file of weights in it."""
+    folder = path if (path := Path(source)).is_dir() else path.parent
+    folder = folder.parent if folder.name == CHECKPOINTS else folder
+    if hub.is_hub_name(source) or not (folder / MANIFEST).is_file():
+        return None
+    fitted: Fitted = RunFolder(folder).manifest()["data"]
+    return fitted
+
+
+def _sets_normalize(config: Config) -> bool:
+    return any(each.factory is Normalize and each.arguments for each in config.data.augment or ())
+
+
+def _published(source: str) -> Fitted | None:
+    """timm keeps the moments in a file beside the weights."""
+    with suppress(hub.MissingFileError, OSError, ValueError, LookupError, TypeError):
+        if hub.is_hub_name(source):
+            file = hub.fetch(source, _PUBLISHED_CONFIG)
+        else:
+            file = (path if (path := Path(source)).is_dir() else path.parent) / _PUBLISHED_CONFIG
+        settings = json.loads(file.read_bytes())["pretrained_cfg"]
+        return {"normalize": {key: [*map(float, settings[key])] for key in ("mean", "std")}}
+    return None
