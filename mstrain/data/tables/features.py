@@ -43,8 +43,7 @@ class Features:
         self._days: dict[str, Array] = {}
         self._date_orders: dict[str, bool | None] = {}
         for name, day_first in fitted["dates"].items():
-            pattern = fitted["date_formats"].get(name)
-            self._days[name], self._date_orders[name] = read_days(table, name, day_first, pattern)
+            self._days[name], self._date_orders[name] = self._read_days(name, day_first)
         self._measured = [*fitted["numbers"], *self._days]
         self._worded = [*fitted["categories"], *fitted["texts"]]
 
@@ -111,18 +110,17 @@ class Features:
         days: Array = self._days[name][self.table.words[name].at(slice(None))]
         return days
 
-    def cells(self, rows: Array) -> Array:
+    def cells(self, rows: Array | slice) -> Array:
         """The inputs as float64, with a number for each word and each date."""
         words = [self.table.words[name].at(rows) for name in (*self._days, *self._worded)]
-        numbers = take(self.table.numbers, rows)[:, self._numbers]
+        numbers = self.table.numbers[rows][:, self._numbers]
         return np.column_stack([numbers, *words]) if words else numbers
 
     @cached_property
     def keys(self) -> Array:
         """A hash of each row's inputs, which is the same on every machine."""
-        every = np.arange(len(self.table))
         pieces = chunks(self.table.numbers)
-        return np.concatenate([*on_all_cores(lambda x: hashed(self.cells(every[x])), pieces)])
+        return np.concatenate([*on_all_cores(lambda x: hashed(self.cells(x)), pieces)])
 
     def digest(self) -> str:
         words = (self.table.words[name].names for name in (*self._days, *self._worded))
@@ -187,13 +185,15 @@ class Features:
         """What had to be filled in, in these rows."""
         names = self._measured
         gaps = np.zeros(len(names), np.intp)
-        for chunk in chunks(self.table.numbers, len(rows)):
-            if (missing := np.isnan(self._values(rows[chunk]))).any():
+        pieces = chunks(self.table.numbers, len(rows))
+        for missing in on_all_cores(lambda chunk: np.isnan(self._values(rows[chunk])), pieces):
+            if missing.any():
                 gaps += missing.sum(axis=0)
         empty, unknown = {}, {}
         for name, place_of in self._places().items():
             words = self.table.words[name]
-            counts, is_empty = words.counts(rows), as_array(pc.equal(words.names, ""))
+            counts = words.counts(None if len(rows) == len(self.table) else rows)
+            is_empty = as_array(pc.equal(words.names, ""))
             empty[name] = counts[is_empty & (place_of != UNKNOWN)].sum()
             if name not in self.fitted["constant"]:
                 unknown[name] = counts[place_of == UNKNOWN].sum()
@@ -219,6 +219,9 @@ class Features:
                 column[np.isin(column, marks)] = np.nan
         days = [day_of[self.table.words[name].at(rows)] for name, day_of in self._days.items()]
         return np.column_stack([numbers, *days]) if days else np.ascontiguousarray(numbers)
+
+    def _read_days(self, name: str, day_first: bool | None) -> tuple[Array, bool | None]:
+        return read_days(self.table, name, day_first, self.fitted["date_formats"].get(name))
 
     def _places(self) -> dict[str, Array]:
         return {

@@ -18,6 +18,7 @@ from mstrain.data.tables import labels
 from mstrain.data.tables.features import Features
 from mstrain.data.tables.formats import open_table
 from mstrain.data.tables.frames import Frame
+from mstrain.data.tables.one_row import plain_row
 from mstrain.data.tables.raw_inputs import CATEGORIES, NUMBERS, WORDS
 from mstrain.data.tables.roles import DECISIONS, INPUTS, decide
 from mstrain.data.tables.scanning import Rows, Table
@@ -98,6 +99,8 @@ def read_table(path: Path, source: TableSource, fitted: Fitted, labelled: bool) 
 def convert_table(
     inputs: Any, given: Any, source: TableSource, fitted: Fitted, labelled: bool
 ) -> Split:
+    if not labelled and (row := plain_row(inputs, fitted)):
+        return Split(row.encoded(np.arange(1)))
     names = [name for kind in INPUTS for name in fitted[kind]]
     are_texts = isinstance(inputs, list) and all(isinstance(each, str) for each in inputs)
     if len(names) == 1 and (are_texts or isinstance(inputs, str)):

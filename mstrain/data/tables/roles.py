@@ -14,7 +14,14 @@ from mstrain.data.io.files import quoted
 from mstrain.data.source import Request
 from mstrain.data.tables import dates, labels
 from mstrain.data.tables.dialect import Header, folded
-from mstrain.data.tables.numbers import MISSING, are_numbers, as_array, holds_numbers, surveyed
+from mstrain.data.tables.numbers import (
+    MISSING,
+    Cells,
+    are_numbers,
+    as_array,
+    holds_numbers,
+    surveyed,
+)
 from mstrain.data.tables.scanning import Rows, Table, Words
 from mstrain.data.tables.sentinels import find_sentinels
 from mstrain.data.tables.source import TableSource
@@ -29,6 +36,7 @@ DECISIONS = (
 )
 FEWEST_ROWS = 10
 """In fewer rows, values are distinct or in order by chance."""
+MANY_ROWS = 5000
 WORDS_OF_A_TEXT = 5
 _UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")  # an index that pandas wrote
 _IDENTIFIER = re.compile(r"id|idx|index|uuid|guid|key|nr|no|#|row ?(no|nr|num|number|names?)?")
@@ -55,14 +63,19 @@ def decide(
     used = {*names, *targets, ""}
     unused = [name for name in dict.fromkeys(header.names) if name not in used]
     dated = [x for x in unused if x in formats or x in dividing or _are_dates(rows, x)]
+    known = {folded(name) for kind in INPUTS for name in request.inherited(kind) or ()}
+    told = {*known, *map(folded, [*source.categorical, *(source.features or ())])}
+    unread = [x for x in names if x not in kinds and x not in dividing and folded(x) not in told]
+    unread = [name for name in unread if _has_unique_words(rows.first_cells(name), missing)]
+    names, unread = (
+        ([x for x in names if x not in unread], unread) if unread != names else (names, [])
+    )
     table = _scanned(rows, [*names, *targets], dated, kinds, source)
     label_missing = labels.missing_marks(table, targets, source.missing)
     table = table.blanked(missing, dict.fromkeys(targets, label_missing))
     for name in names:
         if name not in kinds and name in table.words:
             kinds[name] = _kind_of_words(table, name)
-    known = {folded(name) for kind in INPUTS for name in request.inherited(kind) or ()}
-    told = {*known, *map(folded, [*source.categorical, *(source.features or ())])}
     free = [x for x in names if folded(x) not in told and kinds.get(x) not in ("dates", "texts")]
     identifiers = [name for name in free if _identifies(table, name)]
     if len(identifiers) == len(names):
@@ -74,7 +87,7 @@ def decide(
     inputs: dict[str, list[str]] = {kind: [] for kind in INPUTS}
     for name in (x for x in names if x not in identifiers):
         inputs[kinds.get(name, "numbers")].append(name)
-    identifiers += filter(_is_named_so, unused)
+    identifiers += [*unread, *filter(_is_named_so, unused)]
     return table, {
         "label_column": targets if len(targets) > 1 else next(iter(targets), None),
         "label_is_text": any(name in table.words for name in targets),
@@ -177,6 +190,13 @@ def _kind_of_words(table: Table, name: str) -> str:
     words = table.words[name]
     is_varied = is_long and 2 * len(words.names) > _present(words) >= FEWEST_ROWS
     return "texts" if is_varied else "categories"
+
+
+def _has_unique_words(cells: Cells, missing: list[str]) -> bool:
+    """Whether so many single words all differ that the rest of the column need not be read."""
+    if len(cells) < MANY_ROWS or len(cells.unique()) < len(cells) or holds_numbers(cells, missing):
+        return False
+    return not pc.any(pc.match_substring_regex(cells, r"[ :/.]|^\d+-\d+(-\d+)?$|\dT\d")).as_py()
 
 
 def _identifies(table: Table, name: str) -> bool:

@@ -213,6 +213,8 @@ def _converted(
 def _merged(codes: Array, dictionaries: list[Cells]) -> Words:
     names = pa.concat_arrays([trimmed(each).cast(pa.large_string()) for each in dictionaries])
     encoded = names.dictionary_encode()
+    # A column of its own is quicker to go through than one among the others.
+    codes = codes if isinstance(codes, np.memmap) else np.ascontiguousarray(codes)
     return Words(codes, as_array(encoded.indices), encoded.dictionary)
 
 

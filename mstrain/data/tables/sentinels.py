@@ -7,6 +7,7 @@ import numpy as np
 
 from mstrain.core.dtypes import Array
 from mstrain.data.columns import chunks
+from mstrain.data.prefetch import on_all_cores
 from mstrain.data.tables.scanning import Table
 
 SURVEYED_ROWS = 4000
@@ -28,10 +29,14 @@ def find_sentinels(
     present = np.count_nonzero(~np.isnan(some), axis=0)
     low, high = np.take_along_axis(some, np.stack([present // 4, 3 * present // 4]), axis=0)
     reach = 2 * GAP_OF_NINES * (high - low)
-    is_far = np.zeros(len(low), bool)
-    for chunk in chunks(numbers):
+
+    def far_columns(chunk: slice) -> Array:
         far = (numbers[chunk] < low - reach) | (numbers[chunk] > high + reach)
-        is_far[np.flatnonzero(far) % len(low)] = True
+        return np.flatnonzero(far) % len(low)
+
+    is_far = np.zeros(len(low), bool)
+    for columns in on_all_cores(far_columns, chunks(numbers)):
+        is_far[columns] = True
     for name in (table.number_names[index] for index in np.flatnonzero(is_far).tolist()):
         if name in labels or name in inputs:
             values = np.unique(table.column(name))

@@ -6,10 +6,13 @@ from datetime import date, datetime, timedelta
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
-from mstrain.data import Csv, Excel, Jsonl, Parquet
+from mstrain.data import Csv, Excel, Jsonl, Parquet, Request
+from mstrain.data.source import Given
+from mstrain.data.tables.one_row import plain_row
 from mstrain.errors import UsageError
 from tests.data.helpers import assert_same_data, stored
 
@@ -173,3 +176,24 @@ def test_every_format_reads_as_csv_does(load, tmp_path):
     with pytest.raises(UsageError, match="set `sheet`"):
         Excel(tmp_path / "t.xlsx", label="y").load_for(0, True)
     assert len(Excel(tmp_path / "t.xlsx", "sheet", label="y").load_for(0, True).train) == 48
+
+
+def test_many_unique_words_identify(load):
+    content = "who,x,y\n" + "".join(f"u{each},{each % 7},{each % 2}\n" for each in range(6000))
+    assert load(content).fitted["identifiers"] == ["who"]
+
+
+@pytest.mark.parametrize("fields", [(), ("numbers",)])
+def test_one_row_is_prepared_as_it_is_among_others(fields):
+    columns = {name: cells for name, cells in MIXED.items() if name != "took"}
+    columns |= {"x": np.where(NOISE > 1, np.nan, NOISE), "day": [str(DAYS[x]) for x in SHUFFLED]}
+    source, frames = Csv("none", "y"), (pd.DataFrame(columns), pl.DataFrame(columns))
+    request = Request(0, "classes", frozenset(fields), Given(frames[0]))
+    fitted = stored(source.provide(request))
+    whole = source.convert(frames[0], None, fitted, False)
+    for number, cells in enumerate(frames[1].to_dicts()):
+        assert plain_row(cells, fitted)
+        for row in cells, *(frame[number : number + 1] for frame in frames):
+            alone = source.convert(row, None, fitted, False)
+            for mine, theirs in zip(alone.columns, whole.columns, strict=True):
+                assert_allclose(mine[0], theirs[number], atol=1e-6)
