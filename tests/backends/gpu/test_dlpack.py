@@ -3,6 +3,7 @@ import pytest
 
 from mstrain import Parameter, Tensor, bfloat16, context
 from mstrain.backends.gpu.libraries import loader
+from mstrain.backends.gpu.runtime import device
 from mstrain.errors import UsageError
 from tests.compiling import normal
 
@@ -39,6 +40,24 @@ def test_device_tensors_go_out_and_come_back_without_the_host(emulated):
     theirs._values[...] = 0
     assert emulated.counts["downloads"] == 0
     assert back.tolist() == tensor.tolist() == normal(3, 4).T.tolist()
+
+
+@pytest.mark.parametrize("copy", [None, False])
+@pytest.mark.parametrize("most_returned", [0, 1024])
+def test_a_receiver_may_drop_an_array_that_it_has_yet_to_read(
+    emulated, monkeypatch, copy, most_returned
+):
+    monkeypatch.setattr(device, "MOST_RETURNED", most_returned)
+    context.set_context(device_target="GPU")
+    cupy, ones, kept = emulated.cupy, Tensor(np.ones(8, np.float32)), []
+    theirs = cupy.cuda.Stream(non_blocking=True)
+    for number in range(6):
+        with theirs:
+            kept.append((ones * number).__dlpack__(stream=theirs.ptr, copy=copy).copy())
+        assert float((ones * -1).sum()) == -8
+    cupy.cuda.runtime.deviceSynchronize()
+    assert [each._values.tolist() for each in kept] == [[number] * 8 for number in range(6)]
+    assert (len(device.open_device()._returned) == 6) == bool(most_returned)
 
 
 @pytest.mark.gpu

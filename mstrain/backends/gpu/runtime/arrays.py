@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.backends.gpu.libraries import loader
 from mstrain.backends.gpu.runtime.device import Device, span
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.executor import DeviceArray, Executor
@@ -80,12 +81,22 @@ class GpuArray(DeviceArray):
         return getattr(executor, "device", None) is self.device
 
     def __dlpack__(self, *, copy: bool | None = None, **request: Any) -> Any:
-        view = self.device.view(self.address, self.shape, self.dtype, self.strides, self.memory)
         with self.device.busy, self.device.stream:  # CuPy makes the receiver wait for this stream
-            return (view if copy is False else view.copy()).__dlpack__(**request)
+            lent = self if copy is False else self._copied()
+            size = span(lent.shape, lent.strides) * lent.dtype.itemsize
+            return lent._view(self.device.loan(lent.memory, size)).__dlpack__(**request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self.device.number
+
+    def _view(self, owner: Any) -> Any:
+        return self.device.view(self.address, self.shape, self.dtype, self.strides, owner)
+
+    def _copied(self) -> GpuArray:
+        strides = dense_strides(self.shape, row_major(len(self.shape)))
+        copy = GpuArray.empty(self.device, self.shape, self.dtype, strides)
+        loader.cupy().copyto(copy._view(copy.memory), self._view(self.memory))
+        return copy
 
     def _over(self, memory: Array) -> Array:
         steps = [stride * self.dtype.itemsize for stride in self.strides]

@@ -7,6 +7,7 @@ at once, though the device has yet to finish with it.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,8 @@ SMALLEST_STAGED = 1 << 16
 """In bytes. A smaller upload is over before a second stream would have started it."""
 MOST_TRANSFERS, MOST_PINNED_BYTES, FEWEST_TRANSFERS = 64, 1 << 28, 4
 """How far the host may run ahead of the device. Two steps' batches and losses always may."""
+MOST_RETURNED, MOST_RETURNED_BYTES = 1024, 1 << 28
+"""So much of what other libraries gave back may wait before we stop the device to reuse it."""
 
 
 class Transfer(NamedTuple):
@@ -37,6 +40,10 @@ class Transfer(NamedTuple):
     size: int
     memory: tuple[Any, ...]
     """Memory that must not be reused until the transfer is done."""
+
+
+class Loan:
+    """Stands for our memory while another library has it."""
 
 
 @cache
@@ -73,6 +80,7 @@ class Device:
         self._pinned = cupy.cuda.PinnedMemoryPool()
         self._transfers: deque[Transfer] = deque()
         self._pinned_bytes = 0
+        self._returned: list[tuple[Any, int]] = []
         self._functions: dict[Source, Any] = {}
 
     @cached_property
@@ -95,6 +103,9 @@ class Device:
         try:
             return pool.malloc(max(size, 1))
         except MemoryError:
+            if self._returned:
+                self._reclaim()
+                return self._take(pool, size)
             raise RunError(
                 f"the GPU is out of memory: {size / 2**20:,.0f} MiB more were needed. Lower the"
                 " batch size, or compute in half precision"
@@ -168,6 +179,22 @@ class Device:
         memory = self._cuda.UnownedMemory(address, size, owner, self.number)
         steps = tuple(stride * dtype.itemsize for stride in strides)
         return self._cupy.ndarray(shape, dtype, self._cuda.MemoryPointer(memory, 0), steps)
+
+    def loan(self, memory: Any, size: int) -> Loan:
+        """A borrower may drop this while its reads are still queued, on any stream.
+
+        So the memory is not used again until the whole device has been waited for.
+        """
+        sizes = [each for _, each in self._returned]
+        if len(sizes) > MOST_RETURNED or sum(sizes) > MOST_RETURNED_BYTES:
+            self._reclaim()
+        weakref.finalize(loan := Loan(), self._returned.append, (memory, size))
+        return loan
+
+    def _reclaim(self) -> None:
+        count = len(self._returned)
+        self._runtime.deviceSynchronize()
+        del self._returned[:count]
 
     def take_over(self, source: Any) -> Any:
         """A row-major CuPy copy of any DLPack array. Its owner may change the original at once."""

@@ -153,7 +153,7 @@ class ndarray:
         memory = self._gpu.default_pool.malloc(max(self._values.nbytes, 1))
         dense = np.empty(self.shape, self.dtype).strides
         copy = ndarray(self._gpu, self.shape, self.dtype, memory, dense)
-        self._gpu.current[-1]._add(partial(np.copyto, copy._values, self._values))
+        self._gpu.cupy.copyto(copy, self)
         return copy
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None):
@@ -176,6 +176,7 @@ class EmulatedGpu:
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=lambda: 1,
             driverGetVersion=lambda: 13000,
+            deviceSynchronize=self._synchronize,
             memcpyAsync=self._copy,
             memcpyHostToDevice=HOST_TO_DEVICE,
             memcpyDeviceToHost=DEVICE_TO_HOST,
@@ -196,6 +197,7 @@ class EmulatedGpu:
         self.cupy = SimpleNamespace(
             cuda=cuda,
             ndarray=partial(ndarray, self),
+            copyto=self._copy_array,
             from_dlpack=lambda array: array.__dlpack__(stream=self.current[-1].ptr),
         )
 
@@ -208,6 +210,14 @@ class EmulatedGpu:
             0 <= address - block.ctypes.data <= block.size - size and kind == pinned
             for block, kind in reversed(self.blocks)
         )
+
+    def _synchronize(self):
+        self.counts["waits"] += 1
+        for stream in self.streams.values():
+            stream.record(Event(self)).synchronize()
+
+    def _copy_array(self, destination, source):
+        self.current[-1]._add(partial(np.copyto, destination._values, source._values))
 
     def _copy(self, destination, source, size, kind, stream):
         self.check(destination, size, pinned=kind == DEVICE_TO_HOST)
