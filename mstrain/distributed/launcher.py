@@ -111,7 +111,7 @@ class _Launch:
         with self._server.connect() as connection:
             identity = {"PMI_FD": connection.fileno(), "PMI_RANK": rank, "PMI_SIZE": ranks}
             environment = crowded | _inherited_environment() | LOCAL_ONLY | share.environment
-            environment |= share_of_gpus(rank, ranks) | {JOB_VARIABLE: self._job.encoded()}
+            environment |= share_of_gpus(rank) | {JOB_VARIABLE: self._job.encoded()}
             return subprocess.Popen(
                 command,
                 env=environment | {name: str(value) for name, value in identity.items()},

@@ -6,6 +6,15 @@ from typing import Any
 
 from mstrain.errors import RunError, UsageError, install_command
 
+UNHANDLED_CUDA_ERROR, INVALID_USAGE = 1, 5
+ADVICE = {
+    UNHANDLED_CUDA_ERROR: (
+        "NCCL_DEBUG=WARN shows the cause. If that is NVLS, which needs a working Fabric Manager,"
+        " set NCCL_NVLS_ENABLE=0"
+    ),
+    INVALID_USAGE: "Each needs a GPU of its own; look at nvidia-smi and CUDA_VISIBLE_DEVICES",
+}
+
 
 class NcclCommunicator:
     """All ranks of the MPI `group` must construct this together, before any stream capture."""
@@ -19,10 +28,8 @@ class NcclCommunicator:
         try:
             self._group = self._nccl.NcclCommunicator(group.size, identity, group.rank)
         except self._nccl.NcclError as error:
-            raise RunError(
-                f"NCCL cannot join {group.size} ranks: {error}. Each needs a GPU of its own;"
-                " look at nvidia-smi and CUDA_VISIBLE_DEVICES"
-            ) from None
+            advice = ADVICE.get(error.status, "NCCL_DEBUG=WARN shows the cause")
+            raise RunError(f"NCCL cannot join {group.size} ranks: {error}. {advice}") from None
         # Never freed: destroying it while a CUDA graph still refers to it would hang the exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
 

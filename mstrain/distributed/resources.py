@@ -33,10 +33,10 @@ def share_of_cores(local_rank: int, ranks: int) -> Share:
     return Share(environment, own if each >= threads else [])
 
 
-def share_of_gpus(local_rank: int, ranks: int) -> dict[str, str]:
+def share_of_gpus(local_rank: int) -> dict[str, str]:
     """Return the variable that shows a rank only its own GPU, unless it was given one already."""
     visible = os.environ.get(GPUS_VARIABLE)
     if visible is None:
         return {GPUS_VARIABLE: str(local_rank)}
     gpus = visible.split(",")
-    return {GPUS_VARIABLE: gpus[local_rank]} if len(gpus) >= ranks else {}
+    return {GPUS_VARIABLE: gpus[local_rank]} if local_rank < len(gpus) else {}

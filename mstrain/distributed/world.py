@@ -27,6 +27,8 @@ from mstrain.system.resources import allowed_cores
 Value = TypeVar("Value")
 
 SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+LOCAL_RANK_VARIABLES = "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+"""Slurm's comes last, since the ranks of an mpiexec within a Slurm job inherit one value of it."""
 TURN_SECONDS = 2.0
 """Under mpiexec and srun a failing rank waits for lower ones, which may show the same cause."""
 
@@ -82,6 +84,9 @@ class MpiWorld(World):
         self._count_barrier()
         if self._job:
             self._job.end_with_launcher()
+        elif (local_rank := _first_number(LOCAL_RANK_VARIABLES)) is not None:
+            # An MPI that knows CUDA starts it, and CUDA reads the variable only once.
+            os.environ.update(share_of_gpus(local_rank))
         # MPI_Finalize waits for all ranks, which would keep one that has failed from ending.
         import_module("mpi4py").rc.finalize = False
         self._mpi = import_module("mpi4py.MPI")
@@ -151,10 +156,12 @@ class MpiWorld(World):
         here = self._mpi.Get_processor_name(), allowed_cores()
         everywhere = self._all.allgather(here)
         sharing = [rank for rank, there in enumerate(everywhere) if there == here]
-        local = [rank for rank, there in enumerate(everywhere) if there[0] == here[0]]
         share = share_of_cores(sharing.index(self.rank), len(sharing))
         share.bind()
-        os.environ.update(share.environment | share_of_gpus(local.index(self.rank), len(local)))
+        os.environ.update(share.environment)
+        if _first_number(LOCAL_RANK_VARIABLES) is None:
+            local = [rank for rank, there in enumerate(everywhere) if there[0] == here[0]]
+            os.environ.update(share_of_gpus(local.index(self.rank)))
 
     def _end_together(self) -> None:
         """Abort all ranks when one raises or exits, since mpiexec would wait for ever."""
@@ -175,9 +182,13 @@ class MpiWorld(World):
         atexit.register(on_exit)
 
 
+def _first_number(variables: tuple[str, ...]) -> int | None:
+    return next((int(os.environ[name]) for name in variables if name in os.environ), None)
+
+
 @cache
 def _started_ranks() -> int:
-    return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1)
+    return _first_number(SIZE_VARIABLES) or 1
 
 
 def is_rank() -> bool:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -145,7 +146,27 @@ def test_cores_and_gpus_are_divided_equally(monkeypatch):
     environment, cores = resources.share_of_cores(0, 3)
     assert (environment["MSTRAIN_THREADS"], cores) == ("4", [])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert resources.share_of_gpus(1, 2) == {"CUDA_VISIBLE_DEVICES": "7"}
+    assert resources.share_of_gpus(1) == {"CUDA_VISIBLE_DEVICES": "7"}
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        {"MPI_LOCALRANKID": "1", "SLURM_LOCALID": "0"},
+        {"OMPI_COMM_WORLD_LOCAL_RANK": "1"},
+        {"SLURM_LOCALID": "1"},
+    ],
+)
+def test_a_rank_has_its_gpu_before_mpi_starts(monkeypatch, launcher):
+    ranks = import_module("mstrain.distributed.world")
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "5,7"} | launcher)
+
+    def start_mpi(_):
+        raise InterruptedError(os.environ["CUDA_VISIBLE_DEVICES"])
+
+    monkeypatch.setattr(ranks, "import_module", start_mpi)
+    with pytest.raises(InterruptedError, match=r"^7$"):
+        ranks.MpiWorld(2)
 
 
 def test_a_command_that_uses_no_mpi_and_one_that_cannot_start():

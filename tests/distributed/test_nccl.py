@@ -113,13 +113,21 @@ def test_each_rank_receives_its_blocks(monkeypatch, method, dtype, expected):
         np.testing.assert_array_equal(np.array(list(ranks.map(run, range(RANKS))), int), expected)
 
 
-def test_ranks_that_share_a_gpu_are_told_so(monkeypatch):
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (5, "invalid usage.* a GPU of its own"),
+        (1, "unhandled cuda error.* NCCL_NVLS_ENABLE=0$"),
+        (2, "unhandled system error.* shows the cause$"),
+    ],
+)
+def test_a_failure_to_join_gets_the_advice_that_fits(monkeypatch, status, message):
     nccl = pytest.importorskip("cupy.cuda.nccl")
 
     def refuse(*_):
-        raise nccl.NcclError(5)  # ncclInvalidUsage
+        raise nccl.NcclError(status)
 
     monkeypatch.setattr(nccl, "NcclCommunicator", refuse)
     group = SimpleNamespace(size=2, rank=1, bcast=lambda _: b"from rank 0")
-    with pytest.raises(RunError, match=r"join 2 ranks: .*invalid usage.* a GPU of its own"):
+    with pytest.raises(RunError, match=f"join 2 ranks: .*{message}"):
         NcclCommunicator(group)
