@@ -27,7 +27,7 @@ def plain_row(data: Any, fitted: Fitted) -> Features | None:
         return None
     try:
         return _PlainRow(cells, fitted)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         return None
 
 
@@ -71,7 +71,7 @@ def _cells(data: Any) -> Mapping[str, Any] | None:
 def _number(cell: Any) -> Any:
     if isinstance(cell, bool) or not isinstance(cell, int | float | np.number | None):
         raise TypeError
-    if cell is not None and abs(cell) > LARGEST:
+    if cell is not None and abs(float(cell)) > LARGEST:
         raise ValueError
     return cell
 
