@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -10,6 +11,8 @@ from xxhash import xxh3_64_intdigest
 
 from mstrain.core.dtypes import Array
 from mstrain.data.columns import Column, chunks, row_bytes, take
+from mstrain.data.dataset import Split
+from mstrain.data.images.files import ImageFiles
 from mstrain.data.prefetch import on_all_cores
 
 FEWEST_INPUTS = 5
@@ -28,7 +31,12 @@ def array_copies(inputs: Array | Column) -> Array | None:
 
 
 def file_copies(paths: Sequence[str]) -> Array | None:
-    """As `array_copies`, for files of the same bytes. Only those of one size are read."""
+    """As `array_copies`, for files of the same bytes."""
+    return copies(file_keys(paths), None)
+
+
+def file_keys(paths: Sequence[str]) -> Array:
+    """Only files that share their size are read."""
 
     def key(path: str, size: int) -> int:
         if counts[size] == 1:
@@ -38,7 +46,22 @@ def file_copies(paths: Sequence[str]) -> Array | None:
 
     sizes = [os.path.getsize(path) for path in paths]
     counts = Counter(sizes)
-    return copies(np.array([*map(key, paths, sizes)], np.uint64), None)
+    return np.array([*map(key, paths, sizes)], np.uint64)
+
+
+def count_known(train: Split, other: Split) -> int:
+    """How many of the other samples are copies of the training's, if more than repeats explain."""
+    if isinstance(train.inputs, ImageFiles) and isinstance(other.inputs, ImageFiles):
+        paths = (x.paths(np.arange(len(x))) for x in (train.inputs, other.inputs))
+        own, theirs = np.split(file_keys([*chain(*paths)]), [len(train)])
+    elif any(isinstance(each, Column) for each in (*train.columns, *other.columns)):
+        return 0  # too large to go through once more
+    else:
+        inputs = (each.without_labels().columns for each in (train, other))
+        own, theirs = (hashed(np.column_stack([*map(row_keys, each)])) for each in inputs)
+    known, (_, counts) = np.isin(theirs, own), np.unique(own, return_counts=True)
+    repeated = counts[counts > 1].sum() / len(own)
+    return int(known.sum()) if known.mean() > 2 * repeated else 0
 
 
 def copies(keys: Array, values_at: Callable[[Array], Array] | None) -> Array | None:

@@ -12,7 +12,7 @@ from annotated_types import Ge, Lt
 
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array, float32
-from mstrain.data.copies import copies_note
+from mstrain.data.copies import copies_note, count_known
 from mstrain.data.dataset import Dataset, Fitted, Split
 from mstrain.data.fields import Field
 from mstrain.data.fingerprint import fingerprint
@@ -221,6 +221,11 @@ class FileSource(Source):
                 return None
             split = self.read_labelled(path, fitted)
             notes.extend(f"{path.name}: {note}" for note in split.notes)
+            if known := count_known(dataset.train, split):
+                notes.append(
+                    f"{path.name}: {known:,} of its {len(split):,} samples are also trained on,"
+                    " which flatters its scores; take them out"
+                )
             return split
 
         if given is not None and given.eval is not None:

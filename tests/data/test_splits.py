@@ -86,3 +86,11 @@ def test_a_texts_test_part_is_its_very_end(tmp_path):
     (tmp_path / "t.txt").write_text("a" * 70 + "b" * 20 + "c" * 10)
     data = Text(tmp_path / "t.txt", 4, test_fraction=0.1).load(0)
     assert [set(x.labels.flat) for x in (data.train, data.eval, data.test)] == [{0}, {1}, {2}]
+
+
+def test_evaluation_samples_that_are_trained_on_are_counted(tmp_path):
+    x = np.random.default_rng(1).normal(size=(60, 3))
+    for name, rows in ("train", x[:50]), ("other", x[45:]):
+        np.savez(tmp_path / name, x=rows, y=rows[:, 0])
+    data = Arrays(tmp_path / "train.npz", tmp_path / "other.npz").load(0)
+    assert data.notes[0].startswith("other.npz: 5 of its 15 samples are also trained on")

@@ -34,9 +34,9 @@ class ImageFiles(Column):
 
     def read(self, rows: Array) -> Array:
         if self._kept is None:
-            return decode(self._paths(rows), self._frame)
+            return decode(self.paths(rows), self._frame)
         if len(new := rows[~self._is_kept[rows]]):
-            self._kept[new] = pixels = decode(self._paths(new), self._frame)
+            self._kept[new] = pixels = decode(self.paths(new), self._frame)
             self._is_kept[new] = True
             if len(new) == len(rows):
                 return pixels
@@ -44,15 +44,15 @@ class ImageFiles(Column):
 
     def read_crops(self, rows: Array, crops: list[Crop]) -> Array:
         """As `read`, but each image is a crop of its file, at the file's own resolution."""
-        return decode(self._paths(rows), self._frame, crops)
+        return decode(self.paths(rows), self._frame, crops)
 
     def sizes(self, rows: Array) -> list[tuple[int, int]]:
         """Return the (height, width) of each file."""
-        return sizes(self._paths(rows))
+        return sizes(self.paths(rows))
 
     def identity(self) -> bytes:
         """All names and file sizes, and the starts of files spread over the folder."""
-        paths = self._paths(np.arange(len(self)))
+        paths = self.paths(np.arange(len(self)))
         with reading(self._folder):
             parts = [repr([*self._names, *map(os.path.getsize, paths)]).encode()]
             for path in paths[:: ceil(len(paths) / HASHED_FILES)]:
@@ -60,5 +60,5 @@ class ImageFiles(Column):
                     parts.append(xxh3_128_digest(file.read(HASHED_BYTES)))
         return b"".join(parts)
 
-    def _paths(self, rows: Array) -> list[str]:
+    def paths(self, rows: Array) -> list[str]:
         return [f"{self._folder}/{self._names[row]}" for row in rows.tolist()]

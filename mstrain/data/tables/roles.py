@@ -39,8 +39,8 @@ FEWEST_ROWS = 10
 MANY_ROWS = 5000
 WORDS_OF_A_TEXT = 5
 _UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")  # an index that pandas wrote
-_IDENTIFIER = re.compile(r"id|idx|index|uuid|guid|key|nr|no|#|row ?(no|nr|num|number|names?)?")
-_IDENTIFIER_ENDING = re.compile(r"(.* (id|uuid|guid|key|nr|no|number|#)|id .*)")
+_IDENTIFIER = re.compile(r"id|idx|index|uuid|guid|nr|#|row ?(no|nr|num|number|names?)?")
+_IDENTIFIER_ENDING = re.compile(r"(.* )?(id|uuid|guid|key|nr|no|#)|.* number|id .*")
 _TIME = re.compile(r"t|(.* )?(date|datetime|timestamp|time|year|day|week|month|period|quarter)")
 
 

@@ -21,7 +21,7 @@ from mstrain.data.tables.scanning import Table
 from mstrain.data.tables.source import TableSource
 from mstrain.errors import UsageError
 
-FEWEST_TIMES = 4
+FEWEST_TIMES, DAYS_A_YEAR = 4, 366
 IN_ORDER = 0.9
 """The share of steps that go one way, so that several series below each other count too."""
 
@@ -75,7 +75,9 @@ def _ordering_column(features: Features, rows: Array) -> str | None:
         steps = np.sign(np.diff(times[rows][~np.isnan(times[rows])]))
         rising, falling = (steps > 0).sum(), (steps < 0).sum()
         is_enough = len(rows) >= FEWEST_ROWS and rising + falling >= FEWEST_TIMES - 1
-        if is_enough and max(rising, falling) >= IN_ORDER * (rising + falling):
+        # A month's number starts again each year, and then says nothing of what came last.
+        share = 1 if name not in dated and np.fmax.reduce(times) <= DAYS_A_YEAR else IN_ORDER
+        if is_enough and max(rising, falling) >= share * (rising + falling):
             return name
     return None
 

@@ -123,7 +123,7 @@ def test_evaluation_classes_are_matched_by_name(load, write):
     other = write("y,weight,coat\ndog,1,red\n,1,red\n", "other.csv")
     data = load(PETS, eval_path=other)
     assert (len(data.train), data.eval.labels.tolist()) == (3, [1])
-    assert data.notes[-1] == "other.csv: Left out 1 row with no 'y'"
+    assert data.notes[-2] == "other.csv: Left out 1 row with no 'y'"
     write("y,weight,coat\n,1,red\nbird,1,red\n", "other.csv")
     with pytest.raises(UsageError, match=r"other\.csv:3: the training data has no class 'bird'"):
         load(PETS, eval_path=other)

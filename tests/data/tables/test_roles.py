@@ -33,6 +33,7 @@ def table(**columns):
         ("sample", range(1, 61), "identifiers"),
         ("name", [f"person{each}" for each in SHUFFLED], "identifiers"),
         ("store_id", [each % 4 for each in SHUFFLED], "numbers"),
+        ("key", [each % 12 for each in SHUFFLED], "numbers"),
         ("income", [7 * each for each in SHUFFLED], "numbers"),
         ("a", ["-" if each % 9 == 0 else each / 2 for each in SHUFFLED], "numbers"),
         ("zip", ["00501", "10115", "02134"] * 20, "categories"),
@@ -102,7 +103,7 @@ def test_a_table_in_the_order_of_time_holds_out_its_latest_rows(load, step, keys
 
 
 def test_a_table_in_no_order_is_split_at_random(load):
-    content = table(day=[DAYS[each] for each in SHUFFLED])
+    content = table(day=[DAYS[each] for each in SHUFFLED], month=[*range(1, 13)] * 5)
     expected = load(content, False, eval_fraction=0.2, split="random")
     assert_same_data(load(content, False, eval_fraction=0.2), expected)
 
