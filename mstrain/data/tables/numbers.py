@@ -90,6 +90,7 @@ def holds_numbers(cells: Cells, missing: Collection[str]) -> bool:
     if is_numeric(cells):
         return bool(cells.null_count < len(cells))
     with suppress(pa.ArrowInvalid):
+        _floats(cells[:8])  # Arrow takes long over many cells that fail
         return bool(np.isfinite(_floats(cells)).any()) and not _are_padded_codes(cells)
     return are_numbers(*surveyed(cells), missing) and not _are_padded_codes(trimmed(cells))
 
@@ -117,7 +118,8 @@ def are_numbers(distinct: Cells, counts: Array, missing: Collection[str] = ()) -
 
 
 def _are_padded_codes(cells: Cells) -> bool:
-    return bool(_matches(cells, r"^0\d+$").any() and not _matches(cells, r"\d[.,]\d").any())
+    zeros = cells.filter(pc.starts_with(cells, "0"))
+    return bool(_matches(zeros, r"^0\d+$").any() and not _matches(cells, r"\d[.,]\d").any())
 
 
 def mostly(fitting: Array, present: Array, counts: Array) -> bool:

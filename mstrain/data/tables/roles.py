@@ -210,7 +210,7 @@ def _identifies(table: Table, name: str) -> bool:
         return False
     if _is_named_so(name):
         least = FEWEST_ROWS if _IDENTIFIER.fullmatch(_words_of(name)) else len(values) / 2
-        return len(np.unique(values)) >= least
+        return len(np.unique(values[:MANY_ROWS])) >= least or len(np.unique(values)) >= least
     return _counts_up(values[:100]) and _counts_up(values)
 
 

@@ -47,10 +47,12 @@ class Words(NamedTuple):
 
     def counts(self, rows: Array | None = None) -> Array:
         """How often each name occurs, in these rows or in all."""
-        total = np.zeros(len(self.names), np.intp)
+        total = np.zeros(len(self.places), np.intp)
         for chunk in chunks(self.codes, None if rows is None else len(rows)):
-            total += np.bincount(self.at(chunk if rows is None else rows[chunk]), None, len(total))
-        return total
+            total += np.bincount(
+                self.codes[chunk if rows is None else rows[chunk]], None, len(total)
+            )
+        return np.bincount(self.places, total, len(self.names)).astype(np.intp)
 
     def survey(self) -> tuple[Cells, Array]:
         """The names of some rows spread over the column, and how often each is among them."""
