@@ -68,7 +68,7 @@ class Samples:
         if not len(candidates):  # each class is one group
             raise _too_few("groups")
         # One large group would be most of the held-out part.
-        candidates = candidates[sizes[candidates] <= max(wanted, sizes[candidates].min())]
+        candidates = candidates[sizes[candidates] <= max(wanted / 2, np.median(sizes[candidates]))]
         count = max(1, round(wanted / sizes[candidates].mean()))
         return _sides(_spread(candidates, count, len(sizes))[group_of])
 

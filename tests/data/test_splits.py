@@ -94,3 +94,10 @@ def test_evaluation_samples_that_are_trained_on_are_counted(tmp_path):
         np.savez(tmp_path / name, x=rows, y=rows[:, 0])
     data = Arrays(tmp_path / "train.npz", tmp_path / "other.npz").load(0)
     assert data.notes[0].startswith("other.npz: 5 of its 15 samples are also trained on")
+
+
+def test_one_large_group_does_not_swell_the_held_out_part():
+    for start in range(0, 80, 8):
+        groups = np.arange(100)
+        groups[start : start + 20] = -1
+        assert len(Samples(100, groups=groups).divide(0.2, 0).eval) == 20

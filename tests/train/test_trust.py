@@ -42,7 +42,9 @@ def test_copies_of_rows_with_random_labels_cannot_be_predicted(train, csv):
     assert leaky["eval"]["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("split", ["auto", "random", {"time": "x"}, {"group": "who"}])
+@pytest.mark.parametrize(
+    "split", ["auto", "random", {"time": "x"}, {"time": "id"}, {"group": "who"}, {"group": "y"}]
+)
 def test_eval_and_resuming_find_the_same_parts(train, csv, split):
     days = pd.date_range("2024-01-01", periods=120)
     data = csv(day=days, who=np.arange(120) % 15, id=range(120), x=NOISE[:, 0], y=NOISE[:, 1])

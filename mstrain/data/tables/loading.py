@@ -82,7 +82,8 @@ def _training_table(source: TableSource, request: Request) -> tuple[Table, Fitte
     else:
         fitted = {key: request.stored[key] for key in DECISIONS}
         fitted["dates"] = dict.fromkeys(fitted["dates"], source.day_first)
-        table, _ = _scanned(rows, fitted, source.decimal, True, dividing)
+        extra = [name for name in dividing if name not in labels.names_in(fitted)]
+        table, _ = _scanned(rows, fitted, source.decimal, True, extra)
     return table, fitted | {
         "delimiter": rows.delimiter,
         "decimal": table.notation.decimal if table.notation.settled else None,

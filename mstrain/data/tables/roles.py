@@ -82,8 +82,6 @@ def decide(
         identifiers = [name for name in identifiers if _is_named_so(name)]
     if isinstance(source.split, dict) and "group" in source.split:
         identifiers += [name for name in dividing if name in free]
-    else:
-        identifiers = [name for name in identifiers if name not in dividing]
     inputs: dict[str, list[str]] = {kind: [] for kind in INPUTS}
     for name in (x for x in names if x not in identifiers):
         inputs[kinds.get(name, "numbers")].append(name)
