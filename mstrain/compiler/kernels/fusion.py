@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
@@ -16,6 +16,7 @@ LONGEST_ROW = 16384
 LONGEST_COLUMN = 256
 """...or this many, where they do not lie side by side."""
 SIBLINGS_TRIED = 4
+LARGE_RESULT = 1 << 22
 
 
 def fuse(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]:
@@ -25,9 +26,11 @@ def fuse(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]
     on, or a later one that reads what it reads; neither can close a cycle.
     """
     needs = dependencies(kernels)
-    depths: list[int] = []
+    depths: list[float] = []
     for earlier in needs:
         depths.append(1 + max((depths[index] for index in earlier), default=0))
+    for product, followers in _late_products(kernels, needs):
+        depths[product] = min(depths[index] for index in followers) - 0.5
     groups: list[Kernel] = []
     group_of: dict[int, int] = {}
     readers: defaultdict[Buffer, list[int]] = defaultdict(list)
@@ -47,6 +50,28 @@ def fuse(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]
         for buffer in large:
             readers[buffer].append(group)
     return _without_unread(groups, results)
+
+
+def _late_products(
+    kernels: Sequence[Kernel], needs: Sequence[set[int]]
+) -> Iterator[tuple[int, list[int]]]:
+    """Yield each product that had better wait for its readers, with those.
+
+    It is larger than its factors, as a tied embedding's gradient is,
+    and they could be its epilogue.
+    """
+    followers = defaultdict(list)
+    for index, earlier in enumerate(needs):
+        for each in earlier:
+            followers[each].append(index)
+    for index, readers in followers.items():
+        kernel = kernels[index]
+        if (
+            kernel.matmul
+            and all(kernels[reader].size == kernel.size for reader in readers)
+            and kernel.bytes_of(kernel.writes) > max(kernel.bytes_of(kernel.reads), LARGE_RESULT)
+        ):
+            yield index, readers
 
 
 def _without_unread(kernels: Sequence[Kernel], results: Collection[Buffer]) -> list[Kernel]:

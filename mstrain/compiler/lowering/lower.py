@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -18,6 +18,7 @@ from mstrain.compiler.lowering.expressions import Expressions, Point
 from mstrain.compiler.lowering.unroll import unrolled
 from mstrain.compiler.lowering.winograd_transform import Matrix, multiplied, transform
 from mstrain.core import primitives as p
+from mstrain.core.control.recomputation import barrier
 from mstrain.core.dtypes import DType, float32, float64, int64
 from mstrain.core.graph import Graph, Node
 from mstrain.core.parameter import Parameter
@@ -48,7 +49,12 @@ class Lowering:
     ) -> None:
         self._row_padding = row_padding
         self.orders, self._calls = orders
-        self._in_calls = {each for call in self._calls for each in (call, *call.inputs)}
+        self._in_calls = {
+            each
+            for call in self._calls
+            if call.primitive is not barrier
+            for each in (call, *call.inputs)
+        }
         self._dense: dict[tuple[Node, Order], Access] = {}
         self.views = dict(leaves)
         self.kernels: list[Kernel] = []
@@ -90,8 +96,10 @@ class Lowering:
             view = self._surround(host, self.views[host])
         if isinstance(node.primitive, Routine):
             self._routine(node, view)
+        elif node.primitive is barrier:
+            view = self._barrier(node)
         elif node in self._calls:
-            self._call(node, view)
+            self._call(node, view, map(self._without_gaps, node.inputs, self._calls[node]))
         elif isinstance(node.primitive, p.Contract):
             self._matmul(node, view)
         elif node.primitive is transform:
@@ -119,9 +127,8 @@ class Lowering:
         shape = with_size(node.shape, inner, length)
         return Access(Buffer(prod(shape), node.dtype), 0, dense_strides(shape, order))
 
-    def _call(self, node: Node, view: Access) -> None:
+    def _call(self, node: Node, view: Access, inputs: Iterable[Access]) -> None:
         body = Body()
-        inputs = map(self._without_gaps, node.inputs, self._calls[node])
         operands = [body.add("operand", at.buffer.dtype, attribute=at) for at in inputs]
         body.add("call", node.dtype, *operands, attribute=view)
         self.kernels.append(
@@ -130,12 +137,21 @@ class Lowering:
             )
         )
 
+    def _barrier(self, node: Node) -> Access:
+        """The result lies just as the first input does, whose buffer will take its place."""
+        inputs = list(map(self._in_memory, node.inputs))
+        view = inputs[0]._replace(buffer=Buffer(inputs[0].buffer.size, node.dtype))
+        self._call(node, view, inputs)
+        return view
+
+    def _in_memory(self, node: Node) -> Access:
+        return self.views.get(node) or self._without_gaps(node, self.orders[node])
+
     def _routine(self, node: Node, view: Access) -> None:
         body = Body()
         operands = [body.add("routine", node.dtype, attribute=node.params["problem"])]
         for x in node.inputs:
-            at = self.views.get(x) or self._without_gaps(x, row_major(len(x.shape)))
-            operands.append(body.add("operand", x.dtype, attribute=at))
+            operands.append(body.add("operand", x.dtype, attribute=self._in_memory(x)))
         body.add("call", node.dtype, *operands, attribute=view)
         tasks, instructions = node.params["tasks"], tuple(body.instructions)
         self.kernels.append(
