@@ -58,7 +58,11 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+    if x.dtype == float64:
+        return 1.0 / (exp(-x) + 1.0)
+    # Beyond these bounds the result is 1 or denormal, so one power of two has range enough.
+    exponent, excess = _split_exponent((-x).at_least(-87.0).at_most(89.0))
+    return 1.0 / (excess + 1.0).multiply_add(_power_of_two(exponent), 1.0)
 
 
 def log(x: Value) -> Value:
