@@ -10,9 +10,18 @@ from mstrain.backends.cpu.executor import CpuExecutor
 from mstrain.backends.cpu.machine import host
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import make_plan
-from mstrain.compiler.graph import chunking
+from mstrain.compiler.graph import chunking, rematerialization
+from mstrain.compiler.graph.compounds import expanded
+from mstrain.compiler.graph.simplify import simplify
 from mstrain.core.dtypes import bfloat16, float16, float32, int32
-from tests.compiling import assert_matches_reference, compiled, graph_of, kernels_of, normal
+from tests.compiling import (
+    assert_close,
+    assert_matches_reference,
+    compiled,
+    graph_of,
+    kernels_of,
+    normal,
+)
 
 
 def plan_of(function, *arrays):
@@ -167,3 +176,50 @@ def test_a_cache_is_not_copied():
     np.testing.assert_array_equal(cache.asnumpy()[:, :3], keys.asnumpy())
     expected = ops.attention(Tensor(arrays[0] * 3), keys, keys)
     np.testing.assert_allclose(found, expected.asnumpy(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_gated", [False, True], ids=["gelu", "gated"])
+def test_activations_and_norms_are_computed_again(is_gated, monkeypatch):
+    def loss(x, up, down):
+        for _ in range(5):
+            heads = x.reshape(8, 40, 1, 16)
+            x = x + ops.attention(heads, heads, heads).reshape(x.shape)
+            wide = ops.dense(ops.layer_norm(x, 16), up)
+            gate, linear = ops.split(wide, 64, -1)
+            x = x + ops.dense(ops.silu(gate) * linear if is_gated else ops.gelu(gate), down)
+        return ops.sin(x).sum()
+
+    arrays = [normal(*shape) / 8 for shape in ((8, 40, 16), (128, 16), (16, 64))]
+    executor, whole = CpuExecutor(threads=1), graph_of(with_gradients(loss, (0, 1, 2)), arrays)
+    with monkeypatch.context() as patch:
+        patch.setattr(rematerialization, "SMALLEST_VALUE", 4096)
+        patch.setattr(rematerialization, "SMALLEST_SAVING", 0)
+        lean = rematerialization.rematerialized(
+            simplify(expanded(whole, executor.target.expansion))
+        )
+    for pair in zip(*(executor.compile(graph)(arrays) for graph in (lean, whole)), strict=True):
+        assert_close(*pair)
+    assert executor.explain(lean).peak_bytes < 0.9 * executor.explain(whole).peak_bytes
+
+
+def test_the_gradient_of_a_tied_embedding_is_never_stored():
+    def update(table, ids):
+        def loss(table):
+            return ops.dense_cross_entropy(ops.embedding(ids, table).tanh(), table, ids)
+
+        gradient = ops.grad(loss)(table)
+        return table - gradient, gradient * gradient
+
+    plan = plan_of(update, np.empty((9000, 128), float32), np.zeros(32, int32))
+    assert largest_temporary(plan) < 9000 * 64
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [("km,kn->mn", [(530, 301), (530, 200)]), ("amk,nk->amn", [(1, 3, 260), (270, 260)])],
+    ids=["a weight's gradient", "a few rows"],
+)
+def test_large_products_with_kernels_of_their_own(dtype, equation, shapes):
+    arrays = [normal(*shape).astype(dtype) for shape in shapes]
+    assert_matches_reference(lambda *factors: ops.einsum(equation, *factors), *arrays)

@@ -1,26 +1,31 @@
 """Keep one value for the backward pass in place of several that follow from it elementwise.
 
 An activation then keeps only its input, and a norm only what the residual stream holds anyway.
+This is done only across a routine, such as attention. Without one, both passes may form one chain,
+which keeps just a slice of each value.
 """
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mstrain.compiler.graph.compounds import Routine
 from mstrain.compiler.graph.editing import in_order, readers_of
 from mstrain.core import primitives as p
 from mstrain.core.control.recomputation import barrier
 from mstrain.core.graph import Graph, Node
 
-CONVOLUTIONS = frozenset({p.conv, p.conv_input_grad, p.conv_weight_grad})
 SMALLEST_VALUE = 1 << 16
 SMALLEST_SAVING = 32 << 20
 """In bytes. Below this the values stay near the cache, where keeping them is quicker."""
 
 
 def rematerialized(graph: Graph) -> Graph:
+    if not any(isinstance(node.primitive, Routine) for node in graph.nodes):
+        return graph
     readers = readers_of(graph)
     users = {
         node: found
@@ -33,10 +38,16 @@ def rematerialized(graph: Graph) -> Graph:
     for node in users:
         families[roots[node]].append(node)
     places = {node: place for place, node in enumerate(graph.nodes)}
+    routines = [place for node, place in places.items() if isinstance(node.primitive, Routine)]
+
+    def outlasts_routine(root: Node) -> bool:
+        first_use = min(places[user] for member in families[root] for user in users[member])
+        return bisect(routines, places[root]) < bisect(routines, first_use)
+
     kept = {
         root: members
         for root, members in families.items()
-        if len(members) > 1 and _waits_among_products(root, members, users, graph.nodes, places)
+        if root.primitive and len(members) > 1 and outlasts_routine(root)
     }
     if sum(root.size * root.dtype.itemsize for root in kept) < SMALLEST_SAVING:
         return graph
@@ -64,21 +75,6 @@ def _roots(nodes: Sequence[Node]) -> dict[Node, Node]:
         sources = {roots[x] for x in _large_inputs(node)}
         roots[node] = sources.pop() if len(sources) == 1 else node
     return roots
-
-
-def _waits_among_products(
-    root: Node,
-    members: Sequence[Node],
-    users: Mapping[Node, Sequence[Node]],
-    nodes: Sequence[Node],
-    places: Mapping[Node, int],
-) -> bool:
-    """Whether a product runs before the family's backward pass. Convolutions keep their values."""
-    backward = [user for member in members for user in users[member]]
-    if root.primitive is None or any(x.primitive in CONVOLUTIONS for x in (root, *backward)):
-        return False
-    between = range(places[root] + 1, min(map(places.__getitem__, backward)))
-    return any(nodes[at].primitive is p.contract and not nodes[at].origin.backward for at in between)
 
 
 def _recompute(
