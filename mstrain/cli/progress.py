@@ -51,6 +51,9 @@ class LineCallback(Callback):
             f" ({config.mode}, {config.device}{ranks}{precision})"
         )
 
+    def began_fold(self, number: int, folds: int) -> None:
+        self._say(f"Fold {number} of {folds}", "bold")
+
     def noted(self, note: str) -> None:
         self._say(note, "yellow")
 

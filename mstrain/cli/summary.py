@@ -30,6 +30,9 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     }
     if evaluation := summary.get("eval"):
         rows["eval"] = f"{metrics(evaluation)} on {counted(evaluation['samples'], 'sample')}"
+    if spread := summary.get("eval_std"):
+        rows["eval"] += f", out of {len(summary['folds'])} folds"
+        rows["eval_std"] = f"{metrics(spread)} between the folds"
     if choices := what_eval_chose(summary):
         remedy = "`test` chose nothing" if "test" in summary else "`data.test_fraction` would not"
         rows[""] = f"These samples also chose {choices}, which flatters it; {remedy}"

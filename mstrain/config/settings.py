@@ -22,6 +22,7 @@ from mstrain.runtime.parallel import MOST_DEVICES
 Count: TypeAlias = Annotated[int, Gt(0)]
 AmpLevel: TypeAlias = Literal["O0", "O1", "O2", "O3", "auto"]
 
+MOST_FOLDS = 100
 MOST_MICRO_BATCHES = 256
 """Each one is a copy of the network in the compiled step."""
 
@@ -47,6 +48,7 @@ class DataSpec(Component):
     batch_size: Count = 32
     drop_remainder: bool | None = None
     """By default, only a last batch that is too small for BatchNorm is left out."""
+    folds: Annotated[int, Ge(2), Le(MOST_FOLDS)] | None = None
     augment: Annotated[tuple[AugmentationSpec, ...] | None, _AUGMENT] = None
 
 

@@ -12,9 +12,10 @@ from annotated_types import Ge, Lt
 
 from mstrain.core import Tensor
 from mstrain.core.dtypes import Array, float32
+from mstrain.data.columns import take
 from mstrain.data.copies import copies_note, count_known
 from mstrain.data.dataset import Dataset, Fitted, Split
-from mstrain.data.fields import Field
+from mstrain.data.fields import LABEL, Field
 from mstrain.data.fingerprint import fingerprint
 from mstrain.data.images.folders import are_images, convert_images, read_images, takes_images
 from mstrain.data.io.array_files import convert_arrays, is_array_file, read_array_file
@@ -59,6 +60,11 @@ class Request:
     """What the run fitted whose weights this one starts from. It is kept, and added to."""
     model: Description | None = None
     """The published model that is to be trained, which has its own way of preparing inputs."""
+
+    @property
+    def own_fold(self) -> Fold | None:
+        stored = (self.stored or {}).get("fold")
+        return Fold(*stored) if stored else self.fold
 
     def inherited(self, key: str) -> Any:
         return (self.earlier or {}).get(key)
@@ -106,7 +112,8 @@ class Source(ABC):
 
     def provide(self, request: Request) -> Dataset:
         """What a run calls. Override it to see all that the run asks for."""
-        return self.load_for(request.seed, request.wants_classes)
+        dataset = self.load_for(request.seed, request.wants_classes)
+        return dataset if (fold := request.own_fold) is None else _as_fold(dataset, fold)
 
     def read(self, path: Path, fitted: Fitted) -> Split:
         """Other data, prepared as the training data was, from `Dataset.fitted` alone.
@@ -189,18 +196,14 @@ class FileSource(Source):
 
     def cuts(self, request: Request) -> bool:
         """Whether any part is cut from the training's file."""
-        return bool(self.fraction_to_hold_out(request) or self.test_fraction or self.fold(request))
-
-    def fold(self, request: Request) -> Fold | None:
-        stored = (request.stored or {}).get("fold")
-        return Fold(*stored) if stored else request.fold
+        return bool(self.fraction_to_hold_out(request) or self.test_fraction or request.own_fold)
 
     def split_rule(self, request: Request) -> Any:
         return (request.stored or {}).get("split", self.split)
 
     def divide(self, samples: Samples, request: Request) -> Parts:
         fraction = self.fraction_to_hold_out(request)
-        return samples.divide(fraction, self.test_fraction, self.fold(request))
+        return samples.divide(fraction, self.test_fraction, request.own_fold)
 
     def divide_with_copies(
         self, samples: Samples, request: Request, find: Callable[[], Array | None], noun: str
@@ -234,7 +237,7 @@ class FileSource(Source):
             )
         else:
             held = read(self.eval_path)
-        test, fold, digest = read(self.test_path), self.fold(request), dataset.digest
+        test, fold, digest = read(self.test_path), request.own_fold, dataset.digest
         if held is not None and fold is not None:
             raise UsageError("folds are evaluated on each other; make `eval_path` the `test_path`")
         if digest is not None and test is not None:
@@ -247,6 +250,23 @@ class FileSource(Source):
             digest=digest,
             fitted={"split": self.split_rule(request), "fold": fold and list(fold)} | fitted,
         )
+
+
+def _as_fold(dataset: Dataset, fold: Fold) -> Dataset:
+    """For a source that cuts nothing itself. Its evaluation data becomes the test data."""
+    whole, labels = dataset.train, dataset.train.labels
+    if labels is None or dataset.label_scale or dataset.test or "vocabulary" in dataset.fitted:
+        return dataset
+    classes = labels if dataset.classes and labels.ndim == 1 else None
+    parts = Samples(len(whole), classes).divide(0, 0, fold)
+
+    def part(rows: Array) -> Split:
+        fields = {name: take(column, rows) for name, column in whole.fields.items()}
+        return Split({k: v for k, v in fields.items() if k != LABEL}, fields[LABEL])
+
+    fitted = dataset.fitted | {"fold": list(fold)}
+    train, held = part(parts.train), part(parts.eval)
+    return replace(dataset, train=train, eval=held, test=dataset.eval, parts=parts, fitted=fitted)
 
 
 def inputs_and_labels(data: Any) -> tuple[Any, Any]:

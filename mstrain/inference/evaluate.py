@@ -12,9 +12,11 @@ import numpy as np
 from mstrain.data import Dataset, Split
 from mstrain.data.source import IN_MEMORY, FileSource
 from mstrain.errors import UsageError
+from mstrain.inference.ensemble import Readings
 from mstrain.inference.load import Opening, OpenRun, opened
 from mstrain.runs.folder import data_path
 from mstrain.train.build.experiment import read_data
+from mstrain.train.ensemble import OutOfFold
 from mstrain.train.resume import data_changes
 
 _log = logging.getLogger(__name__)
@@ -28,14 +30,25 @@ def evaluate_run(opening: Opening, data: Path | None = None) -> dict[str, Any]:
     """Return `eval` and `recorded`, which is true if the data is gone and the summary is used."""
     with opened(opening) as run:
         try:
-            split = evaluation_data(run) if data is None else run.read(data, labelled=True)
+            scores = evaluate_own(run) if data is None else run.evaluate(run.read(data, True))
         except DataGone as error:
             summary = run.folder.summary() or {}
             if opening.overrides or opening.weights or "eval" not in summary:
                 raise
             _log.info("These metrics are from the end of the run, as %s", error)
             return {"eval": summary["eval"], "recorded": True}
-        return {"eval": run.evaluate(split), "recorded": False}
+        return {"eval": scores, "recorded": False}
+
+
+def evaluate_own(run: OpenRun) -> dict[str, Any]:
+    """Folds are scored on what each held out, and together on data that an override names."""
+    split = evaluation_data(run)
+    if not run.folds or isinstance(split, Readings):
+        return run.evaluate(split)
+    pooled = OutOfFold()
+    for fold in run.folds:
+        pooled.add(fold.evaluator, split if fold is run.folds[0] else evaluation_data(fold))
+    return pooled.scores()
 
 
 def evaluation_data(run: OpenRun) -> Split:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from mstrain.core import Tensor
 from mstrain.core.shapes import Spec
 from mstrain.core.tracing import trace_graph
 from mstrain.data.fields import LABEL
+from mstrain.inference.ensemble import Adapter, shared_inputs
 from mstrain.inference.load import Opening, OpenRun, opened
 from mstrain.interchange.onnx import require_onnx, to_onnx
 from mstrain.runs.output_guard import check_output
@@ -33,19 +35,20 @@ def export(opening: Opening, out: Path) -> list[Port]:
 
     with opened(opening) as run:
         check_output(out, [opening.path])
-        raw, task = run.data.raw_inputs, run.model.task
+        raw, adapters = shared_inputs([each.data.raw_inputs for each in run.members])
+        task, results = run.model.task, partial(_results, run, adapters, len(raw.fields))
         fields = dict(raw.fields)
         if run.data.label is not None and task.loss is None:
             fields[LABEL] = run.data.label
         specs = [each.spec(run.batch_size) for each in fields.values()]
-        count = len(trace_graph(partial(_results, run), *specs).outputs)
+        count = len(trace_graph(results, *specs).outputs)
         first, meaning = task.export_port()
         meanings = {next(iter(fields)): raw.meaning, first: meaning}
         outputs = [first, *(f"output_{position}" for position in range(1, count))]
         lists = dict(raw.lists) | ({"class_names": task.class_names()} if run.data.classes else {})
         metadata = meanings | {key: json.dumps(names) for key, names in lists.items()}
         samples = {name: Spec(each.shape, each.dtype) for name, each in fields.items()}
-        model = to_onnx(partial(_results, run), samples, outputs, metadata)
+        model = to_onnx(results, samples, outputs, metadata)
     with replacing(out) as file:
         file.write(model.SerializeToString())
     return [
@@ -61,8 +64,17 @@ def export(opening: Opening, out: Path) -> list[Port]:
     ]
 
 
-def _results(run: OpenRun, *batch: Tensor) -> tuple[Tensor, ...]:
-    raw = run.data.raw_inputs
-    inputs, labels = batch[: len(raw.fields)], batch[len(raw.fields) :]
-    first, *others = run.model.objective.predictor(*raw.prepare(*inputs), *labels)
-    return run.model.task.export_head(first), *others
+def _results(
+    run: OpenRun, adapters: Sequence[Adapter], inputs: int, *batch: Tensor
+) -> tuple[Tensor, ...]:
+    outputs = [
+        each.model.objective.predictor(
+            *each.data.raw_inputs.prepare(*adapt(batch[:inputs])), *batch[inputs:]
+        )
+        for each, adapt in zip(run.members, adapters, strict=True)
+    ]
+    task, (first, *others) = run.model.task, outputs[0]
+    if run.folds:
+        tasks = [each.model.task for each in run.folds]
+        first, others = task.blend(tasks, [each[0] for each in outputs]), []
+    return task.export_head(first), *others

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -16,12 +17,14 @@ from mstrain.config.merging import apply_override
 from mstrain.data import Split
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import UsageError
+from mstrain.inference.ensemble import EnsemblePreprocessing, readings
 from mstrain.interchange.weights import restore_weights
 from mstrain.runs.checkpoints import Damaged, checkpoint_paths, read_checkpoint
-from mstrain.runs.folder import BEST, MODEL, RunFolder
+from mstrain.runs.folder import BEST, MANIFEST, MODEL, RunFolder
 from mstrain.train import state
 from mstrain.train.build.experiment import build_source, configured, evaluation_batch_size
 from mstrain.train.build.model import Decisions, Model, build_model
+from mstrain.train.ensemble import evaluate_together
 from mstrain.train.evaluation import Evaluator
 
 Weights: TypeAlias = Literal["best", "last"] | None
@@ -52,10 +55,25 @@ class OpenRun:
     """The config as the folder has it."""
     model: Model
     """The model in evaluation mode, with the trained weights."""
+    folds: Sequence[OpenRun] = ()
+    """The runs of a cross-validation, which predict together. `model` is then the first one's."""
+
+    @cached_property
+    def data(self) -> Preprocessing:
+        if self.folds:
+            return EnsemblePreprocessing([each.data for each in self.folds])
+        return self.model.task.data
 
     @property
-    def data(self) -> Preprocessing:
-        return self.model.task.data
+    def members(self) -> Sequence[OpenRun]:
+        return self.folds or [self]
+
+    def check_single(self, purpose: str) -> None:
+        if self.folds:
+            raise UsageError(
+                f"{self.folder.path} has a model for each fold, and {purpose} needs one; name it,"
+                f" as in {self.folds[0].folder.path}"
+            )
 
     @property
     def batch_size(self) -> int:
@@ -69,7 +87,13 @@ class OpenRun:
         return split
 
     def evaluate(self, split: Split) -> dict[str, Any]:
-        return Evaluator(self.model, self.batch_size).evaluate(split)
+        if self.folds:
+            return evaluate_together([each.evaluator for each in self.folds], readings(split))
+        return self.evaluator.evaluate(split)
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.model, self.batch_size)
 
 
 @contextmanager
@@ -81,6 +105,10 @@ def opened(opening: Opening) -> Iterator[OpenRun]:
     """
     folder = RunFolder(opening.path)
     manifest = folder.manifest()
+    if "folds" in manifest:
+        with _folds_opened(opening, folder.folds(manifest["folds"])) as folds:
+            yield replace(folds[0], opening=opening, folder=folder, folds=folds)
+        return
     weights = _weights_file(folder, opening.weights)
     stored = folder.config()
     config = _settings(stored, opening.overrides, opening.allow_plugins)
@@ -93,6 +121,17 @@ def opened(opening: Opening) -> Iterator[OpenRun]:
             restore_weights(model.saved, weights)
         model.objective.set_train(False)
         yield OpenRun(opening, folder, manifest, config, stored, model)
+
+
+@contextmanager
+def _folds_opened(opening: Opening, folders: Sequence[RunFolder]) -> Iterator[list[OpenRun]]:
+    for folder in folders:
+        if not (folder.path / MANIFEST).is_file():
+            raise UsageError(f"{opening.path} lacks {folder.path}; finish the run with --resume")
+        if "folds" in folder.manifest():
+            raise UsageError(f"{folder.path} is damaged: a fold cannot have folds")
+    with ExitStack() as stack:
+        yield [stack.enter_context(opened(replace(opening, path=x.path))) for x in folders]
 
 
 def _weights_file(folder: RunFolder, weights: Weights) -> Path | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from mstrain.data import Split
 from mstrain.data.batches import Batch, batches
 from mstrain.data.buckets import bucket_lengths, by_length
 from mstrain.errors import RunError, UsageError
+from mstrain.inference.ensemble import readings
 from mstrain.inference.load import OpenRun
 from mstrain.models.published.files import FITTED_KEY
 from mstrain.tasks.language_model import LanguageModel
+from mstrain.train.ensemble import blended
 
 GROUPED_VALUES = 1 << 18
 """Batches are joined until they hold so many outputs, as small ones are slow to handle."""
@@ -40,6 +43,13 @@ def first_outputs(
 
     If `padded`, a short batch is filled up to one of three sizes, so that few graphs serve all.
     """
+    if run.folds:
+        if cell is not None:
+            run.check_single("an embedding")
+        tasks = [each.model.task for each in run.folds]
+        streams = map(partial(first_outputs, padded=padded), run.folds, readings(split))
+        yield from (blended(tasks, outputs) for outputs in zip(*streams, strict=True))
+        return
     cell, size = cell or run.model.objective.predictor, run.batch_size
     if (lengths := bucket_lengths(split, run.data.fitted)) is None:
         yield from _outputs(cell, split, np.arange(len(split)), size, padded)

@@ -33,6 +33,7 @@ _PROBLEMS = {
 def publish(opening: Opening, out: Path, adapters_only: bool) -> list[str]:
     """Write the folder, and return notes for the user."""
     with opened(opening) as run:
+        run.check_single("this format")
         network = run.model.objective.predictor.network
         if not isinstance(network, Pretrained):
             raise UsageError("only a `pretrained` network has such a form; use --format onnx")

@@ -16,7 +16,7 @@ from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.data.source import inputs_and_labels
 from mstrain.inference.embeddings import Embedder
-from mstrain.inference.evaluate import evaluation_data
+from mstrain.inference.evaluate import evaluate_own
 from mstrain.inference.generate import Sampling, TextGenerator
 from mstrain.inference.load import Opening, OpenRun, Weights, opened
 from mstrain.inference.outputs import check_predicts, first_outputs
@@ -47,6 +47,7 @@ class TrainedRun:
     @property
     def network(self) -> nn.Cell:
         """The trained cell. It takes inputs that are already scaled and normalized."""
+        self._run.check_single("`network`")
         return self._run.model.objective.predictor.network
 
     @property
@@ -100,7 +101,7 @@ class TrainedRun:
         run = self._run
         with _turns, configured(run.config):
             if data is None:
-                return run.evaluate(evaluation_data(run))
+                return evaluate_own(run)
             return run.evaluate(self._split(*inputs_and_labels(data), labelled=True))
 
     def _each(self, inputs: Any, read: Callable[[Array], Array]) -> Array:

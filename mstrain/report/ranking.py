@@ -121,7 +121,8 @@ def _rises(runs: Sequence[ReportedRun], path: str) -> bool:
 
 
 def _described(run: ReportedRun) -> str:
-    settings, held = run.settings, run.manifest["samples"].get("eval", 0)
+    settings = run.settings
+    held = number_at(run.summary, "eval.samples") or run.manifest["samples"].get("eval", 0)
     source = str(settings.get("data.path", settings.get("data.type"))).rpartition("/")[2]
     label = f", label {settings['data.label']}" if "data.label" in settings else ""
     manner = "out of fold" if "data.folds" in settings else "held out"

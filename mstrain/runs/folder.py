@@ -21,8 +21,9 @@ FORMAT = 2
 MANIFEST, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 MODEL, SUMMARY, CHECKPOINTS = "model.safetensors", "summary.json", "checkpoints"
 BEST, CONFUSION = f"{CHECKPOINTS}/best.safetensors", "confusion.json"
-PLOTS = "plots.json"
+PLOTS, FOLDS, OUT_OF_FOLD = "plots.json", "folds", "out_of_fold.csv"
 CONTENTS = MANIFEST, CONFIG, METRICS, MODEL, CONFUSION, PLOTS, SUMMARY, CHECKPOINTS
+CONTENTS_OF_FOLDS = FOLDS, OUT_OF_FOLD
 SEARCH, WINNER = "search.json", "best"
 """In the folder of a search: its trials, and the run of the best one."""
 
@@ -59,6 +60,10 @@ class RunFolder:
         if not (self.path / SUMMARY).is_file():
             return None
         return self._checked(SUMMARY, self.read_json(SUMMARY), schema.Summary)
+
+    def folds(self, count: int) -> list[RunFolder]:
+        """The runs of a cross-validation."""
+        return [RunFolder(self.path / FOLDS / str(number + 1)) for number in range(count)]
 
     def search(self) -> dict[str, Any]:
         """`search.json`, if this is the folder of a search."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mstrain.errors import UsageError
-from mstrain.runs.folder import CONTENTS, RunFolder, data_path
+from mstrain.runs.folder import CONTENTS, CONTENTS_OF_FOLDS, RunFolder, data_path
 
 _RESULT_SUFFIXES = (".csv", ".onnx", ".html", ".parquet")
 _DATA_KEYS = ("path", "eval_path", "masks", "eval_masks")
@@ -13,7 +13,7 @@ _DATA_KEYS = ("path", "eval_path", "masks", "eval_masks")
 def check_output(out: Path, runs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
     """Refuse to write over the runs' own files, their data, or what else a command reads."""
     target = out.resolve()
-    for path in (run / name for run in runs for name in CONTENTS):
+    for path in (run / name for run in runs for name in (*CONTENTS, *CONTENTS_OF_FOLDS)):
         if target.is_relative_to(path.resolve()):
             raise UsageError(f"--out would overwrite {path}; choose another file")
     configs = [RunFolder(run).config() for run in runs]

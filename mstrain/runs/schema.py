@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
+from mstrain.config.settings import MOST_FOLDS
 from mstrain.core.dtypes import as_dtype
 
 _ABSENT: Any = None
@@ -85,6 +86,7 @@ class Manifest(_Record):
     fingerprint: str | None
     task: dict[str, Any]
     tracks_containers: bool
+    folds: Annotated[int, Field(ge=2, le=MOST_FOLDS)] = _ABSENT
     higher_is_better: dict[str, bool] = _ABSENT
     class_weights: list[float] | None
     drops_remainder: bool
@@ -134,6 +136,7 @@ class Summary(_Record):
     eval: _Evaluation = _ABSENT
     eval_chose_epoch: bool = _ABSENT
     per_class: dict[str, _ClassScores] = _ABSENT
+    eval_std: dict[str, float | None] = _ABSENT
     baseline: _Evaluation = _ABSENT
     test: _Evaluation = _ABSENT
     best: _Best = _ABSENT

@@ -6,7 +6,7 @@ import errno
 import json
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -102,13 +102,13 @@ def resume_options(path: Path) -> str:
     return f"`--out {shlex.quote(str(path))} --resume`"
 
 
-def check_free(path: Path) -> None:
+def check_free(path: Path, names: Sequence[str] = CONTENTS) -> None:
     if (path / MANIFEST).exists():
         raise UsageError(
             f"{path} already holds a run, and a run is never overwritten;"
             " continue it with --resume, or choose another folder"
         )
-    for name in CONTENTS:
+    for name in names:
         # Empty metrics are all that a run leaves if it is killed at its very start.
         if (path / name).exists() and (name != METRICS or (path / name).stat().st_size):
             raise UsageError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,19 +14,30 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from mstrain.config import Config, validated
 from mstrain.config.located import Entry
 from mstrain.data import Dataset
+from mstrain.data.splits import Fold
 from mstrain.errors import MstrainError, UsageError
 from mstrain.runs.array_file import Snapshot
 from mstrain.search.pruning import WORST, Curves, falls_short
 from mstrain.search.shared_step import sharing_steps
 from mstrain.system.resources import THREADS_VARIABLE
-from mstrain.train.build.experiment import Experiment, assemble, configured, load_data
+from mstrain.train.build.experiment import (
+    Experiment,
+    assemble,
+    configured,
+    evaluation_batch_size,
+    load_data,
+)
 from mstrain.train.build.memory_check import fitting_memory
+from mstrain.train.build.pretrained import is_pretrained
 from mstrain.train.callbacks import Callback, Status
+from mstrain.train.ensemble import OutOfFold
+from mstrain.train.evaluation import Evaluator
+from mstrain.train.folds import check_folds, folds_of
 from mstrain.train.loop import Rehearsal
 
 Ending: TypeAlias = Literal["complete", "pruned", "failed", "interrupted"]
 
-_loaded: dict[str, Dataset] = {}
+_loaded: dict[str, dict[Fold | None, Dataset]] = {}
 
 
 class Subject(NamedTuple):
@@ -89,7 +101,9 @@ def serve(threads: int, work: Any, *arguments: Any) -> Any:
 def survey(entry: Entry, metric: str | None) -> Subject:
     config = _on_one_device(entry)
     with configured(config):
-        experiment = assemble(config, _data_of(config))
+        experiment = assemble(config, _data_of(config, _folds(config)[0]))
+    if config.data.folds:
+        check_folds(experiment)
     if experiment.dataset.eval is None:
         raise config.data.entry.location.error(
             "a search needs evaluation data to compare its trials on, and this source has none;"
@@ -127,13 +141,22 @@ def attempt(entry: Entry, subject: Subject, bars: Curves, deadline: float, room:
 
 
 def _score(config: Config, metric: str, referee: Callback, room: Path) -> float | None:
-    with configured(config), sharing_steps(), closing(Snapshot(room)) as best:
-        experiment = _measuring(assemble(config, _data_of(config)), metric)
-        with fitting_memory(experiment):
-            referee.started(experiment)
-        with Rehearsal(experiment, referee, best).trained() as record:
-            score: float | None = record["eval"][metric]
+    pooled = OutOfFold()
+    for fold in _folds(config):
+        with configured(config), sharing_steps(), closing(Snapshot(room)) as best:
+            experiment = _measuring(assemble(config, _data_of(config, fold)), metric)
+            with fitting_memory(experiment):
+                referee.started(experiment)
+            with Rehearsal(experiment, referee, best).trained() as record:
+                scores = record["eval"]
+                if fold is not None and (held := experiment.dataset.eval) is not None:
+                    pooled.add(Evaluator(experiment.model, evaluation_batch_size(config)), held)
+    score: float | None = (pooled.scores() if pooled.folds else scores)[metric]
     return score
+
+
+def _folds(config: Config) -> Sequence[Fold | None]:
+    return folds_of(config) or [None]
 
 
 def _measuring(experiment: Experiment, metric: str) -> Experiment:
@@ -147,12 +170,16 @@ def _on_one_device(entry: Entry) -> Config:
     return replace(validated(entry), parallel=None)
 
 
-def _data_of(config: Config) -> Dataset:
+def _data_of(config: Config, fold: Fold | None) -> Dataset:
     """It is read again only if a trial changes something that reading depends on."""
-    network = config.network.type, sorted(config.network.named_inputs())
-    data = config.data.written() | {"batch_size": None}
-    key = json.dumps([config.seed, data, network, config.loss and config.loss.type])
+    network, data = config.network, config.data.written() | {"batch_size": None}
+    readers = (
+        network.written() if is_pretrained(network) else [network.type, network.named_inputs()]
+    )
+    loss = config.loss and config.loss.type
+    key = json.dumps([config.seed, data, readers, loss, config.train.init_from])
     if key not in _loaded:
         _loaded.clear()
-        _loaded[key] = load_data(config)
-    return _loaded[key]
+    if fold not in (of_config := _loaded.setdefault(key, {})):
+        of_config[fold] = load_data(config, fold=fold)
+    return of_config[fold]

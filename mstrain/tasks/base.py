@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from mstrain.data.fields import IGNORED, LABEL, Field, squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import LabelKind
 from mstrain.errors import ShapeError, UsageError
-from mstrain.tasks.links import IDENTITY, Link, link_of
+from mstrain.tasks.links import IDENTITY, SIGMOID, Link, link_of, log_mean
 
 
 @register("custom")
@@ -113,6 +113,17 @@ class Task:
         """Return a table of predictions, with a row for each sample."""
         return numbered_columns(self.answers(output))
 
+    def blend(self, tasks: Sequence[Task], outputs: Sequence[Tensor]) -> Tensor:
+        """Return the output for which this task predicts the mean of what those do for theirs."""
+        if self.link is SIGMOID:
+            yes, no = ([(x * sign).sigmoid() for x in outputs] for sign in (1, -1))
+            return log_mean(yes) - log_mean(no)
+        mean, std = self.data.label_scale or (0, 1)
+        scales = (task.data.label_scale or (0, 1) for task in tasks)
+        own = [x * (s / std) + (m - mean) / std for x, (m, s) in zip(outputs, scales, strict=True)]
+        blended: Tensor = sum(own[1:], own[0]) / len(own)
+        return blended
+
     def export_head(self, output: Tensor) -> Tensor:
         """Return what an exported model gives for the first output."""
         if self.loss is None:
@@ -181,21 +192,21 @@ class Scored:
     """
 
     def __init__(self, task: Task, output: Array, targets: Array) -> None:
-        self.task, self._output, self._targets = task, output, targets
+        self.task, self.output, self.targets = task, output, targets
         self._counted = task.counted(targets)
         self.actual = self._flat(task.actual(targets))
 
     @cached_property
     def predicted(self) -> Array:
-        return self._flat(self.task.predict(self._output))
+        return self._flat(self.task.predict(self.output))
 
     @cached_property
     def probabilities(self) -> Array:
-        return self._flat(self.task.probabilities(self._output))
+        return self._flat(self.task.probabilities(self.output))
 
     @cached_property
     def log_likelihoods(self) -> Array:
-        return self._flat(self.task.log_likelihoods(self._output, self._targets))
+        return self._flat(self.task.log_likelihoods(self.output, self.targets))
 
     @cached_property
     def class_counts(self) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.losses import class_axis
 from mstrain.tasks.base import Task, numbered_columns
-from mstrain.tasks.links import IDENTITY, SIGMOID, SOFTMAX, link_of, log_sigmoid, softmax
+from mstrain.tasks.links import IDENTITY, SIGMOID, SOFTMAX, link_of, log_mean, log_sigmoid, softmax
 
 
 @register("classification")
@@ -105,6 +106,11 @@ class Classification(Task):
             return chosen
         shares = self.answer_probabilities(output).reshape(len(output), -1).T.astype(np.float32)
         return chosen | {f"p_{name}": each for name, each in zip(self._names, shares, strict=True)}
+
+    def blend(self, tasks: Sequence[Task], outputs: Sequence[Tensor]) -> Tensor:
+        if self.link is SOFTMAX and self._axis is not None and not self._has_softmax:
+            return log_mean([ops.softmax(each, self._axis) for each in outputs])
+        return super().blend(tasks, outputs)
 
     def export_head(self, output: Tensor) -> Tensor:
         return output

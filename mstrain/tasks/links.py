@@ -1,6 +1,6 @@
 """How a loss reads a network's outputs: as they are, or through a sigmoid or a softmax."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,11 @@ def softmax(logits: Array) -> Array:
 def log_sigmoid(logits: Array) -> Array:
     logarithms: Array = -np.logaddexp(0, -logits)
     return logarithms
+
+
+def log_mean(shares: Sequence[Tensor]) -> Tensor:
+    mean = sum(shares[1:], shares[0]) / len(shares)
+    return ops.maximum(mean, float(np.finfo(np.float32).tiny)).log()
 
 
 def _log(shares: Array) -> Array:

@@ -22,6 +22,9 @@ class Status(NamedTuple):
 class Callback:
     """Receives a run's events. This base class logs the notes, and shows nothing else."""
 
+    def began_fold(self, number: int, folds: int) -> None:
+        """Before `started`, in a cross-validation. Folds count from 1."""
+
     def started(self, experiment: Experiment) -> None:
         """Called before the step is compiled."""
 
@@ -73,3 +76,6 @@ class Forwarding(Relay):
 
     def started(self, experiment: Experiment) -> None:
         self._callback.started(experiment)
+
+    def began_fold(self, number: int, folds: int) -> None:
+        self._callback.began_fold(number, folds)

@@ -30,6 +30,9 @@ from mstrain.train.parallel import alone
 Scores: TypeAlias = dict[str, Any]
 """`loss`, `samples` and each metric. None stands for a value that is not defined or not finite."""
 
+Outputs: TypeAlias = Callable[[Array], list[Array]]
+"""Gives the network's outputs for some rows of a split."""
+
 SCORED_VALUES = 1 << 22
 """The loss sees this many outputs at once, whatever the batch size, so that the result does not
 depend on how the samples are cut into batches."""
@@ -44,8 +47,23 @@ class Evaluator:
     ranks: World = field(default_factory=World)
     before_batch: Callable[[], None] = lambda: None
 
-    def evaluate(self, split: Split, extra: Sequence[Metric] = ()) -> Scores:
-        """Score the split, and also update `extra`. The loss is on the scaled labels."""
+    def evaluate(
+        self, split: Split, extra: Sequence[Metric] = (), outputs: Outputs | None = None
+    ) -> Scores:
+        """Score the split, and also update `extra`. The loss is on the scaled labels.
+
+        `outputs` stands in for the network.
+        """
+        objective = self.model.objective
+        with self._evaluating():
+            if objective.criterion is not None:
+                return self._scores(split, outputs or self.outputs_of(split), extra)
+            batches = self._batches(split, np.arange(len(split)))
+            losses = [(objective(*batch), len(batch[0])) for batch in batches]
+            loss = sum(float(loss) * rows for loss, rows in losses) / len(split)
+        return {"loss": finite_or_none(loss), "samples": len(split)}
+
+    def outputs_of(self, split: Split) -> Outputs:
         objective = self.model.objective
         lengths = bucket_lengths(split, self.model.task.data.fitted)
 
@@ -63,15 +81,9 @@ class Evaluator:
             order = np.concatenate([own for _, own in parts]).argsort()
             return [each[order] for each in joined]
 
-        with self._evaluating():
-            if objective.criterion is not None:
-                return self._scores(split, outputs, extra)
-            batches = self._batches(split, np.arange(len(split)))
-            losses = [(objective(*batch), len(batch[0])) for batch in batches]
-            loss = sum(float(loss) * rows for loss, rows in losses) / len(split)
-        return {"loss": _number(loss), "samples": len(split)}
+        return outputs
 
-    def baseline(self, train: Split, split: Split) -> Scores | None:
+    def baseline(self, train: Split, split: Split, extra: Sequence[Metric] = ()) -> Scores | None:
         """Return the scores of the task's baseline, which is fitted on `train`, if it has one."""
         if isinstance(self.model.objective, TokenObjective):
             guess = cast("LanguageModel", self.model.task).token_baseline(train)
@@ -84,7 +96,7 @@ class Evaluator:
             return [np.repeat(output[np.newaxis], len(rows), axis=0)]
 
         with self._evaluating():
-            return self._scores(split, outputs, extra=())
+            return self._scores(split, outputs, extra)
 
     def _batches(self, split: Split, rows: Array) -> Iterator[Batch]:
         for batch in own_batches(split, rows, self.batch_size):
@@ -105,9 +117,7 @@ class Evaluator:
             draws.counter.set_data(counter)
             objective.set_train(training)
 
-    def _scores(
-        self, split: Split, outputs_of: Callable[[Array], list[Array]], extra: Sequence[Metric]
-    ) -> Scores:
+    def _scores(self, split: Split, outputs_of: Outputs, extra: Sequence[Metric]) -> Scores:
         model, samples = self.model, len(split)
         by_token = isinstance(model.objective, TokenObjective)
         width = None if by_token else model.outputs_per_sample
@@ -133,9 +143,9 @@ class Evaluator:
                     accumulator.update(scored)
         self._merge(accumulators)
         return {
-            **({"loss": _number(loss / (weight or 1))} if has_loss else {}),
+            **({"loss": finite_or_none(loss / (weight or 1))} if has_loss else {}),
             "samples": samples,
-            **{name: _number(metric.result()) for name, metric in metrics.items()},
+            **{name: finite_or_none(metric.result()) for name, metric in metrics.items()},
         }
 
     def _loss(self, outputs: list[Array], targets: Array) -> tuple[float, float]:
@@ -165,5 +175,5 @@ def _joined(results: list[tuple[Tensor, ...]]) -> list[Array]:
     return [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in columns]
 
 
-def _number(value: float) -> float | None:
+def finite_or_none(value: float) -> float | None:
     return float(value) if isfinite(value) else None

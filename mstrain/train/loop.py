@@ -286,7 +286,7 @@ class Loop:
             scores["eval_chose_epoch"] = self._train.early_stop is not None
             if baseline := evaluator.baseline(dataset.train, dataset.eval):
                 scores["baseline"] = baseline
-        if dataset.test is not None:
+        if dataset.test is not None and not self._experiment.config.data.folds:
             scores["test"] = evaluator.evaluate(dataset.test)
             if baseline := evaluator.baseline(dataset.train, dataset.test):
                 scores["test_baseline"] = baseline

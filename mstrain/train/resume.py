@@ -64,6 +64,8 @@ class _Change(NamedTuple):
 def has_begun(folder: RunFolder) -> bool:
     """Whether the folder holds any work. A run killed just after `run.json` has none."""
     check_format(folder.read_json(MANIFEST).get("format"), folder.path / MANIFEST)
+    if "folds" in folder.read_json(MANIFEST):
+        raise UsageError(f"cannot resume {folder.path} without its `data.folds`")
     return (folder.path / CONFIG).exists() or bool(checkpoint_paths(folder))
 
 

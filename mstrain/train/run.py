@@ -16,15 +16,17 @@ from mstrain.config.located import Entry
 from mstrain.config.merging import apply_override
 from mstrain.data import Dataset
 from mstrain.data.source import Given, inputs_and_labels
+from mstrain.data.splits import Fold
 from mstrain.distributed import World, is_rank
 from mstrain.errors import UsageError
 from mstrain.runs.array_file import Snapshot
 from mstrain.runs.checkpoints import checkpoint_paths
-from mstrain.runs.folder import FORMAT, MANIFEST, RunFolder
+from mstrain.runs.folder import CONTENTS, CONTENTS_OF_FOLDS, FORMAT, MANIFEST, RunFolder
 from mstrain.runs.metrics_log import MetricsLog, NoLog
 from mstrain.runs.tensorboard import mirroring, require_tensorboard
 from mstrain.runs.writer import NoWriter, RunWriter, check_free, holding, new_folder
 from mstrain.runtime import context
+from mstrain.train import folds
 from mstrain.train.build.dry_run import check_step
 from mstrain.train.build.experiment import Experiment, assemble, configured, load_data
 from mstrain.train.build.memory_check import fitting_memory
@@ -43,6 +45,8 @@ class _Destination(NamedTuple):
     name: str
     """For a new folder, if there is no path."""
     resume: bool
+    fold: Fold | None = None
+    """Which one the folder is for, if it is a part of a cross-validation."""
 
     def holds_run(self) -> bool:
         """Whether there is a run to resume. Raises if the folder is taken otherwise."""
@@ -102,9 +106,31 @@ def _dispatch(
 ) -> Summary:
     if settings.train.tensorboard:
         require_tensorboard(settings.train.entry.location_of("tensorboard"))
+    if settings.data.folds and destination.fold is None:
+        return _in_folds(settings, given, destination, callback)
     if needs_launch(settings):
         return _launch(settings, given, destination, callback)
-    return _Run(settings, given, callback).into(destination)
+    return _Run(settings, given, destination, callback).run()
+
+
+def _in_folds(
+    settings: Config, given: Given | None, destination: _Destination, callback: Callback
+) -> Summary:
+    def train(fold: Fold, path: Path, listener: Callback) -> Summary:
+        return _dispatch(settings, given, _Destination(path, "", True, fold), listener)
+
+    if resumes := destination.holds_run():
+        folds.check_same_folds(RunFolder(destination.folder()), settings)
+    with context.planning_only(), configured(settings):  # a mistake leaves no folder behind
+        first = assemble(settings, load_data(settings, given))
+        folds.check_folds(first)
+        manifest = _manifest(first)
+        del first
+    with holding(destination.folder()) as folder:
+        if not resumes:
+            check_free(folder.path, (*CONTENTS, *CONTENTS_OF_FOLDS))
+        folds.claim(folder, settings, manifest)
+        return folds.cross_validate(settings, given, folder, callback, train)
 
 
 def _reading_memory(entry: Entry, given: Given) -> Entry:
@@ -124,7 +150,7 @@ def _launch(
     is_saved = destination.holds_run() and checkpoint_paths(RunFolder(destination.folder()))
     resumed = RunFolder(destination.folder()).manifest() if is_saved else None
     with context.planning_only(), configured(settings):
-        dataset = load_data(settings, given, resumed and resumed["data"])
+        dataset = load_data(settings, given, resumed and resumed["data"], destination.fold)
         checked = [assemble(settings, dataset, resumed, not is_saved)]
         del dataset
         check_step(checked[0])
@@ -143,20 +169,22 @@ def _launch(
 def _as_new_rank(
     given: Given | None, destination: _Destination, settings: Config, tell: Callable[..., None]
 ) -> Summary:
-    return _Run(settings, given, Relay(tell)).into(destination)
+    return _Run(settings, given, destination, Relay(tell)).run()
 
 
 class _Run:
     """Every rank goes through this. Rank 0 alone reads and writes the folder, and is watched."""
 
-    def __init__(self, settings: Config, given: Given | None, callback: Callback) -> None:
-        self._settings, self._given = settings, given
+    def __init__(
+        self, settings: Config, given: Given | None, destination: _Destination, callback: Callback
+    ) -> None:
+        self._settings, self._given, self._destination = settings, given, destination
         self._ranks: World = ranks_of(settings)
         self._is_first = self._ranks.rank == 0
         self._callback = callback if self._is_first else Relay(lambda *_: None)
 
-    def into(self, destination: _Destination) -> Summary:
-        settings, ranks = self._settings, self._ranks
+    def run(self) -> Summary:
+        settings, ranks, destination = self._settings, self._ranks, self._destination
         # Before the data is read, which may take long.
         if ranks.decide(destination.holds_run, "looks for a run"):
             with self._holding(destination.folder()) as (folder, best), configured(settings):
@@ -184,7 +212,7 @@ class _Run:
             yield folder, best
 
     def _load_data(self, stored: dict[str, Any] | None = None) -> Dataset:
-        dataset = load_data(self._settings, self._given, stored)
+        dataset = load_data(self._settings, self._given, stored, self._destination.fold)
         if self._ranks.size > 1:
             first, *_ = every = self._ranks.all_gather(dataset.fingerprint(), "compares its data")
             if others := [rank for rank, each in enumerate(every) if each != first]:

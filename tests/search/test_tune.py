@@ -137,6 +137,23 @@ def test_processes_and_jobs_share_one_search(config):
     assert len({each["values"][RATE] for each in own["trials"]}) == len(own["trials"]) == 30
 
 
+def test_folds_rank_the_trials_and_only_the_winner_is_tested(config, tmp_path):
+    path, data = config({RATE: [0.01, 0.1, 0.001]}), ("data.folds=3", "data.test_path={}")
+    records = []
+    for name, factor in ("right", 1), ("wrong", -1):
+        x = np.random.default_rng(1).normal(size=(30, 3)).astype(np.float32)
+        np.savez(tmp_path / f"{name}.npz", x=x, y=factor * x @ [1, 2, 3])
+        overrides = (each.format(tmp_path / f"{name}.npz") for each in data)
+        records.append(tune(path, *overrides, "--metric", "rmse", out=name))
+    assert results(records[0]) == results(records[1])
+    right, wrong = (each["best"] for each in records)
+    assert right["metric"] == right["eval"]["rmse"]
+    assert right["eval"]["samples"] == 120
+    assert right["test"]["r2"] > 0.9 > 0 > wrong["test"]["r2"]
+    shown = CliRunner().invoke(main, ["runs", str(tmp_path / "right")]).stdout
+    assert "also chose" in shown
+
+
 def test_time_ends_a_search_once_it_has_a_winner(config):
     record = tune(config({RATE: {"low": 1e-3, "high": 0.1}}), "--time", 0.001)
     assert [each["status"] for each in record["trials"]] == ["complete"]

@@ -14,6 +14,7 @@ from mstrain.data.fields import KEPT, LABEL
 from mstrain.data.fingerprint import fingerprint
 from mstrain.data.io.files import counted, quoted, some_of
 from mstrain.data.source import IN_MEMORY, Request, inputs_and_labels
+from mstrain.data.splits import Parts
 from mstrain.data.tables import labels
 from mstrain.data.tables.features import Features
 from mstrain.data.tables.formats import open_table
@@ -59,7 +60,7 @@ def load_table(source: TableSource, request: Request) -> Dataset:
         choices={CATEGORIES: features.choices},
         digest=fingerprint([features.digest().encode(), cells, parts.eval, parts.test]),
         test=split(parts.test) if len(parts.test) else None,
-        parts=parts,
+        parts=Parts(*(rows[part] for part in parts)),
         reading=_reading(table, fitted),
     )
 

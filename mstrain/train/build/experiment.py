@@ -147,6 +147,7 @@ def read_data(
     task = config.task.task_class if config.task else Task
     labels = task.labels or labels_for(_loss_type(config))
     fields = frozenset(config.network.named_inputs())
+    fold = fold or (Fold(0, config.data.folds) if config.data.folds else None)
     source = adapted(config.data.build(), config) if given is None else build_source(config)
     model, earlier = description(config, stored), earlier_preprocessing(config, stored)
     with config.data.blamed(key="path"):
