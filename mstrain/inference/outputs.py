@@ -36,21 +36,17 @@ def check_predicts(run: OpenRun) -> None:
         )
 
 
-def first_outputs(
-    run: OpenRun, split: Split, padded: bool = False, cell: nn.Cell | None = None
-) -> Iterator[Array]:
-    """Yield the first output of the network, or of `cell`, for all samples in order, in groups.
+def first_outputs(run: OpenRun, split: Split, padded: bool = False) -> Iterator[Array]:
+    """Yield the network's first output for all samples, in order, some at a time.
 
     If `padded`, a short batch is filled up to one of three sizes, so that few graphs serve all.
     """
     if run.folds:
-        if cell is not None:
-            run.check_single("an embedding")
         tasks = [each.model.task for each in run.folds]
         streams = map(partial(first_outputs, padded=padded), run.folds, readings(split))
         yield from (blended(tasks, outputs) for outputs in zip(*streams, strict=True))
         return
-    cell, size = cell or run.model.objective.predictor, run.batch_size
+    cell, size = run.model.objective.predictor, run.batch_size
     if (lengths := bucket_lengths(split, run.data.fitted)) is None:
         yield from _outputs(cell, split, np.arange(len(split)), size, padded)
         return

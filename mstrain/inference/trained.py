@@ -15,7 +15,7 @@ from mstrain import nn
 from mstrain.core.dtypes import Array
 from mstrain.data import Split
 from mstrain.data.source import inputs_and_labels
-from mstrain.inference.embeddings import Embedder
+from mstrain.inference.embeddings import as_embedding
 from mstrain.inference.evaluate import evaluate_own
 from mstrain.inference.generate import Sampling, TextGenerator
 from mstrain.inference.load import Opening, OpenRun, Weights, opened
@@ -68,9 +68,7 @@ class TrainedRun:
 
     def embeddings(self, inputs: Any) -> Array:
         """Return a vector for each sample, as `predict --embeddings` does."""
-        split = self._split(inputs, None, labelled=False)
-        with _turns, placed(self._run.config):
-            return np.concatenate(list(first_outputs(self._run, split, True, self._embedder)))
+        return self._embedding.predict(inputs)
 
     def generate(self, prompt: Any, *, chat: bool = False, **sampling: Any) -> str:
         """Return the text that follows the prompt. A list of messages is a chat.
@@ -93,8 +91,8 @@ class TrainedRun:
         return TextGenerator.of_run(self._run)
 
     @cached_property
-    def _embedder(self) -> Embedder:
-        return Embedder(self._run.model.objective.predictor)
+    def _embedding(self) -> TrainedRun:
+        return TrainedRun(as_embedding(self._run))
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Return the metrics on a table, on (inputs, labels), or else on the held-out data."""

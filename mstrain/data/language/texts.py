@@ -64,7 +64,7 @@ class Tokenized:
         if len(columns) > 2:
             raise UsageError(f"a pretrained model takes a text or a pair, not {len(columns)} texts")
         samples = list(zip(*columns, strict=True)) if len(columns) == 2 else columns[0]
-        tokenizer, self._longest = Tokenizer(model), longest_sample(model)
+        self._longest, tokenizer = longest_sample(model), Tokenizer(model)
         ids, masks, types = Ragged(int32), Ragged(int8), Ragged(int8)
         self._is_cut = np.zeros(len(samples), bool)
         for start in range(0, len(samples), TEXTS_AT_ONCE):
@@ -89,8 +89,8 @@ class Tokenized:
     def fitted(self, training_rows: Array) -> Fitted:
         return {BUCKETS: fit_buckets(self._lengths[training_rows], self._longest)}
 
-    def notes(self) -> list[str]:
-        return cut_note(int(self._is_cut.sum()), len(self._is_cut), "text", self._longest)
+    def notes(self, rows: Array) -> list[str]:
+        return cut_note(int(self._is_cut[rows].sum()), len(rows), "text", self._longest)
 
 
 def cut_note(count: int, total: int, noun: str, length: int) -> list[str]:

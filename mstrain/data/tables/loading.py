@@ -16,7 +16,6 @@ from mstrain.data.io.files import counted, quoted, some_of
 from mstrain.data.source import IN_MEMORY, Request, inputs_and_labels
 from mstrain.data.splits import Parts
 from mstrain.data.tables import labels
-from mstrain.data.tables.features import Features
 from mstrain.data.tables.formats import open_table
 from mstrain.data.tables.frames import Frame
 from mstrain.data.tables.one_row import plain_row
@@ -25,6 +24,8 @@ from mstrain.data.tables.roles import DECISIONS, INPUTS, decide
 from mstrain.data.tables.scanning import Rows, Table
 from mstrain.data.tables.source import TableSource
 from mstrain.data.tables.splitting import split_rows
+from mstrain.data.tables.tokens import features_of, text_columns
+from mstrain.models.published.files import FITTED_KEY
 
 MOST_NAMED = 60
 
@@ -38,7 +39,9 @@ def load_table(source: TableSource, request: Request) -> Dataset:
         "as_fields": not request.fields.isdisjoint((NUMBERS, CATEGORIES, WORDS)),
     }
     classes = labels.encoded_labels(table, rows, fitted) if fitted["class_names"] else None
-    features = Features(table, fitted)
+    if request.model is not None:
+        fitted[FITTED_KEY] = request.model.written()
+    features = features_of(table, fitted)
     parts, fitted["split"], notes = split_rows(features, rows, classes, source, request)
     targets = classes
     if classes is None and labels.names_in(fitted):
@@ -79,6 +82,8 @@ def _training_table(source: TableSource, request: Request) -> tuple[Table, Fitte
     dividing = rows.header.spelt(map(str, rule.values())) if isinstance(rule, dict) else []
     if request.stored is None:
         rows.header.check_is_header()
+        if request.model is not None:
+            source.text = source.features = text_columns(rows.header, source)
         table, fitted = decide(rows, source, request, dividing)
     else:
         fitted = {key: request.stored[key] for key in DECISIONS}
@@ -124,7 +129,7 @@ def read_rows(source_rows: Rows, source: TableSource, fitted: Fitted, labelled: 
     rows = labels.labelled_rows(table, fitted) if labelled else np.arange(len(table))
     has_labels = labelled and bool(labels.names_in(fitted))
     targets = labels.encoded_labels(table, rows, fitted) if has_labels else None
-    features = Features(table, fitted)
+    features = features_of(table, fitted)
     split = Split(
         features.encoded(rows),
         targets,

@@ -10,6 +10,7 @@ from mstrain.core.dtypes import float32, float64
 from mstrain.data.dataset import Fitted
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import RawInputs
+from mstrain.models.published.files import FITTED_KEY
 
 NUMBERS, CATEGORIES, WORDS = "numbers", "categories", "words"
 """The fields of a table, for a network that names them."""
@@ -34,6 +35,8 @@ def position_names(fitted: Fitted) -> dict[str, list[str]]:
 
 
 def raw_inputs(data: Preprocessing) -> RawInputs:
+    if FITTED_KEY in data.fitted:
+        return RawInputs(data.inputs, "the model's token ids, padded at the end where `mask` is 0")
     fitted, (name, first) = data.fitted, next(iter(data.inputs.items()))
     columns, lists = [*fitted["numbers"], *fitted["dates"]], position_names(fitted)
     parts = {

@@ -50,15 +50,13 @@ def adapted(source: Source, config: Config) -> Source:
         return source
     if isinstance(source, Text):
         return TokenText(source)
-    is_asked = config.task is not None and issubclass(config.task.task_class, LanguageModel)
-    is_jsonl = config.data.type == "jsonl"
-    if is_asked and not is_jsonl and source.path != IN_MEMORY:
+    if config.task is None or not issubclass(config.task.task_class, LanguageModel):
+        return source
+    if config.data.type != "jsonl" and source.path != IN_MEMORY:
         raise config.data.entry.location_of("type").error(
             "a pretrained language model learns from `text` or `jsonl`; use one of those"
         )
-    if is_asked or (is_jsonl and getattr(source, "label", None) is None):
-        return Records(source, getattr(source, "encoding", "utf-8"))
-    return source
+    return Records(source, getattr(source, "encoding", "utf-8"))
 
 
 def with_model(dataset: Dataset, model: Description) -> Dataset:

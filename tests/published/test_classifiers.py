@@ -1,0 +1,213 @@
+"""Training published models on labelled texts and images, and using the runs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mstrain
+from mstrain import models
+from mstrain.config import load
+from mstrain.data import buckets
+from mstrain.errors import UsageError
+from mstrain.models.published.files import Description
+from mstrain.models.published.images import image_preparation
+from mstrain.models.published.tokenizer import Tokenizer
+from mstrain.train.build.experiment import assembled, load_data
+from tests.config.helpers import command
+from tests.published import jobs, tiny
+
+EAGER = "mode=pynative"
+
+
+@pytest.fixture
+def several_lengths(monkeypatch):
+    monkeypatch.setattr(buckets, "LEAST_SAVING", 400)
+
+
+def ids_of(text):
+    return np.array([[tiny.START, *text.encode(), tiny.END]])
+
+
+def test_buckets_fit_the_lengths_and_are_few():
+    lengths = np.repeat([5, 30, 31, 100], [9000, 4000, 4000, 3])
+    assert buckets.fit_buckets(lengths, 512) == [8, 32, 104, 512]
+    assert buckets.fit_buckets(lengths[::100], 20) == [20]
+    assert len(buckets.fit_buckets(np.arange(1, 513).repeat(1000), 512)) == buckets.MOST_BUCKETS
+
+
+def test_an_epoch_has_each_text_once_and_whole_in_a_few_lengths(several_lengths):
+    with assembled(load(jobs.text_classifier(epochs=1))) as built:
+        first, second, rest = (list(built.batches(*each)) for each in [(1,), (2,), (1, 4)])
+
+    def texts(batches):
+        arrays = [(ids.asnumpy(), mask.asnumpy()) for ids, mask, _ in batches]
+        return [tuple(row[real > 0]) for pair in arrays for row, real in zip(*pair, strict=True)]
+
+    train = built.dataset.train.fields
+    whole = [tuple(row[real > 0]) for row, real in zip(train["ids"], train["mask"], strict=True)]
+    assert sorted(texts(first)) == sorted(texts(second)) == sorted(whole)
+    assert texts(first) != texts(second)
+    assert texts(rest) == texts(first[4:])
+    lengths = [batch[0].shape[1] for batch in first]
+    assert 1 < len(set(lengths)) <= buckets.MOST_BUCKETS
+    assert lengths != sorted(lengths)
+
+
+def test_a_text_classifier_learns_and_predicts_in_the_order_given(several_lengths):
+    summary = mstrain.run(jobs.text_classifier(epochs=20), out="run")
+    assert summary["eval"]["accuracy"] > 0.9
+    Path("BertModel").rename("gone")
+    run, rows = mstrain.load_run("run"), jobs.labelled_texts(20)
+    assert run.evaluate() == summary["eval"]
+    shares = run.probabilities({"text": [each["text"] for each in rows]})
+    assert command("export", "run", "--format", "hf", "--out", "hf").exit_code == 0
+    exported = models.pretrained("hf")
+    alone = np.exp([exported(ids_of(each["text"])).asnumpy()[0] for each in rows])
+    np.testing.assert_allclose(shares, alone / alone.sum(1, keepdims=True), atol=1e-5)
+    labels = json.loads(Path("hf/config.json").read_text())["id2label"]
+    assert list(labels.values()) == run.classes
+
+
+@pytest.mark.parametrize("name", ["RobertaForMaskedLM", "DistilBertForMaskedLM", "LlamaModel"])
+def test_every_kind_of_text_model_regresses_in_the_labels_units(name):
+    config = jobs.text_classifier(name, steps=2, lora=2) | {"task": "regression"}
+    mstrain.run(config, EAGER, "data.label=size", "data.ignore=label", out="run")
+    texts = ["rrx1", "ggggggggggy22"]
+    wanted = mstrain.load_run("run").predict({"text": texts})
+    said = command("export", "run", "--format", "hf", "--out", "hf").stdout
+    offset = float(said.split("add ")[1].split()[0]) if name == "LlamaModel" else 0
+    exported = models.pretrained("hf")
+    found = [exported(np.array([ids])).item() for ids in Tokenizer(exported.model).ids(texts)]
+    np.testing.assert_allclose(np.array(found) + offset, wanted.reshape(-1), rtol=1e-5)
+
+
+def test_pairs_are_joined_and_the_longer_text_is_cut_and_counted():
+    rows = [{"q": "abcdefgh"[: 1 + 7 * n], "a": "xy", "label": jobs.COLOURS[n]} for n in range(2)]
+    data = {"type": "jsonl", "path": jobs.write_lines("pairs.jsonl", rows), "eval_fraction": 0}
+    config = jobs.config("BertModel", "classification", data | {"label": "label"}, steps=1)
+    dataset = load_data(load(config, ["data.text=[q, a]", "network.max_length=8"]))
+    start, end, fields = tiny.START, tiny.END, dataset.train.fields
+    assert fields["ids"].tolist() == [
+        [start, *b"a", end, *b"xy", end, 0, 0],
+        [start, *b"abc", end, *b"xy", end],
+    ]
+    assert fields["types"].tolist() == [[0, 0, 0, 1, 1, 1, 0, 0], [0, 0, 0, 0, 0, 1, 1, 1]]
+    assert "Cut 1 of 2 texts to the `max_length` of 8 tokens" in dataset.notes
+
+
+def test_a_published_head_is_kept_only_for_its_own_classes():
+    name, ids = "BertForSequenceClassification", ids_of("abc")
+    config = jobs.text_classifier(name, steps=1) | {"mode": "pynative"}
+    with assembled(load(config)) as built:
+        red, blue, green = models.pretrained(name)(ids).asnumpy()[0]
+        found = built.network.set_train(False)(ids).asnumpy()[0]
+    np.testing.assert_allclose(found, [blue, green, red], atol=1e-6)
+    Path("texts.jsonl").write_text(Path("texts.jsonl").read_text().replace('"red"', '"pink"'))
+    with assembled(load(config)) as built:
+        assert not built.network.head.output.bias.asnumpy().any()
+
+
+def test_embeddings_are_the_mean_over_a_texts_own_tokens():
+    mstrain.run(jobs.text_classifier(steps=1), EAGER, "optimizer.learning_rate=1e-12", out="run")
+    base, texts = models.pretrained("BertModel"), [x["text"] for x in jobs.labelled_texts(5)]
+    wanted = [base(ids_of(text)).asnumpy()[0].mean(0) for text in texts]
+    np.testing.assert_allclose(mstrain.load_run("run").embeddings(texts), wanted, atol=1e-5)
+
+
+def test_any_networks_embeddings_are_what_its_head_takes(mode):
+    mstrain.run("base.yaml", f"mode={mode}", out="run")
+    run, x = mstrain.load_run("run"), tiny.normal("x", (3, 6))
+    before, layer = run.probabilities(x), run.network.fc
+    wanted = np.maximum(x @ layer.weight.asnumpy().T + layer.bias.asnumpy(), 0)
+    np.testing.assert_allclose(run.embeddings(x), wanted, atol=1e-6)
+    np.testing.assert_array_equal(run.probabilities(x[:1]).round(5), before[:1].round(5))
+
+
+def test_several_lengths_resume_to_the_same_bits(several_lengths):
+    config = jobs.text_classifier(steps=12)
+    mstrain.run(config, out="whole")
+    mstrain.run(config, "train.steps=5", out="parts")
+    mstrain.run(config, out="parts", resume=True)
+    assert len({Path(each, "model.safetensors").read_bytes() for each in ("whole", "parts")}) == 1
+
+
+def test_data_parallel_training_is_the_same():
+    config = jobs.text_classifier(steps=3)
+    alone = mstrain.run(config, out="alone")
+    divided = mstrain.run(config, "parallel={mode: data_parallel, device_num: 2}", out="divided")
+    assert divided["eval"]["loss"] == pytest.approx(alone["eval"]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("job", [jobs.text_classifier, jobs.chat_model])
+def test_compare_finds_the_modes_alike(job):
+    Path("job.yaml").write_text(json.dumps(job(steps=1)))
+    result = command("compare", "graph-vs-pynative", "job.yaml", "--steps", "1")
+    assert result.exit_code == 0, result.output
+
+
+def test_encoders_export_to_onnx():
+    runtime = pytest.importorskip("onnxruntime")
+    for name, job in ("texts", jobs.text_classifier), ("images", jobs.image_classifier):
+        mstrain.run(job(steps=1, lora=2), EAGER, out=name)
+        result = command("export", name, "--out", f"{name}.onnx")
+        assert result.exit_code == 0, result.stderr
+    ids, session = ids_of("rrgb").astype(np.int32), runtime.InferenceSession("texts.onnx")
+    padded = np.pad(ids, ((0, 0), (0, 64 - ids.shape[1])))
+    (logits,) = session.run(None, {"ids": padded, "mask": (padded > 0).astype(np.int8)})
+    np.testing.assert_allclose(logits, mstrain.load_run("texts").network(ids).asnumpy(), atol=1e-5)
+    pixels = abs(tiny.normal("pixels", (2, 3, 12, 12))) * 80
+    (logits,) = runtime.InferenceSession("images.onnx").run(None, {"input": pixels})
+    wanted = mstrain.load_run("images").network(normalized(pixels)).asnumpy()
+    np.testing.assert_allclose(logits, wanted, atol=1e-5)
+
+
+def normalized(pixels):
+    mean, std = np.array([[0.4, 0.5, 0.6], [0.2, 0.3, 0.4]], np.float32)[..., None, None]
+    return (pixels / np.float32(255) - mean) / std
+
+
+@pytest.mark.parametrize("name", ["ViTForImageClassification", "Dinov2Model", "ResNetModel"])
+def test_images_are_prepared_as_the_model_says(name):
+    summary = mstrain.run(jobs.image_classifier(name, epochs=12), EAGER, out="run")
+    assert summary["train"]["loss"] < 0.5
+    run, photo = mstrain.load_run("run"), Path("photos/red/3.png")
+    with Image.open(photo) as image:
+        pixels = np.array(image.resize((12, 12), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
+    shares = np.exp(run.network(normalized(pixels)[None]).asnumpy())
+    np.testing.assert_allclose(run.probabilities([photo]), shares / shares.sum(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({"size": {"height": 224, "width": 192}}, (224, 192, None, False)),
+        ({"size": 224, "crop_pct": 0.875, "resample": 3}, (224, 224, 0.875, True)),
+        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, (384, 384, None, False)),
+        ({"size": 256, "do_center_crop": True, "crop_size": 224}, (224, 224, 0.875, False)),
+    ],
+)
+def test_each_way_of_resizing_is_understood(settings, wanted):
+    model = Description("model", None, {"preprocessor_config.json": json.dumps(settings)})
+    assert image_preparation(model)[:4] == wanted
+
+
+def test_a_list_of_word_pieces_stands_in_for_a_tokenizer():
+    pieces = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nun\n##like\n##ly\n!\n"
+    tokenizer = Tokenizer(Description("model", None, {"vocab.txt": pieces}))
+    assert tokenizer.ids(["Unlíkely! No"]) == [[2, 5, 6, 7, 8, 1, 3]]
+
+
+def test_a_model_that_does_not_suit_the_data_is_named():
+    texts, images = jobs.text_classifier(steps=1), jobs.image_classifier(steps=1)
+    for config, message in [
+        (texts | {"network": images["network"]}, "takes images"),
+        (images | {"network": texts["network"]}, "takes texts"),
+        (jobs.chat_model("BertModel", steps=1), "a bert cannot predict the next token"),
+        (texts | {"network": [texts["network"], "Dense"]}, "must be the whole network"),
+        (texts | {"network": texts["network"] | {"max_length": 65}}, "takes up to 64 tokens"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            mstrain.run(config, out="run")
