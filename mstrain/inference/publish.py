@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mstrain import nn
 from mstrain.core.dtypes import Array, float32
 from mstrain.errors import UsageError
@@ -48,6 +50,8 @@ def publish(opening: Opening, out: Path, adapters_only: bool) -> list[str]:
             texts[ADAPTER_CONFIG] = _json(settings)
         else:
             arrays = {each.name: _values(run, network, each) for each in network.weights()}
+            norms = [x.removesuffix("running_var") for x in arrays if x.endswith("running_var")]
+            arrays |= {f"{each}num_batches_tracked": np.zeros((), np.int64) for each in norms}
         with replacing(out / weights_file) as file:
             write_arrays(file, arrays, METADATA)
     for name in {*files.FOR_TEXT, *files.FOR_IMAGES, files.WORD_PIECES} - texts.keys():
@@ -108,11 +112,14 @@ def _adapters(run: OpenRun, network: Pretrained) -> tuple[dict[str, Array], dict
     for weight in network.weights():
         layer, adapter = weight.name.rpartition(".")[0], getattr(weight.owner, "adapter", None)
         if isinstance(adapter, LowRank) and weight.attribute == "weight":
+            for stored, loaded in network.family.module_renames.items():
+                layer = layer.replace(stored, loaded)
             targets.append(layer)
             arrays[f"{layer}.lora_A.weight"] = adapter.down.weight.peek()
             arrays[f"{layer}.lora_B.weight"] = adapter.up.weight.peek()
         elif weight.parameter.requires_grad:
-            whole.add(layer)
+            # PEFT always saves all of a `classifier`, and fails if its parts are named too.
+            whole.add("classifier" if layer.startswith("classifier.") else layer)
             arrays[weight.name] = _values(run, network, weight)
     is_text_classifier = network.family.takes_text and network.job.purpose == "sample"
     kind = "CAUSAL_LM" if network.job.purpose == "next" else "SEQ_CLS"

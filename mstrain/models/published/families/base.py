@@ -30,6 +30,8 @@ class Family:
     classifier: Callable[[Settings], ClassifierStyle] = lambda _: ClassifierStyle()
     body_names: Names
     head_names: Mapping[Purpose, Names] = field(default_factory=dict)
+    module_renames: Names = field(default_factory=dict)
+    """What `transformers` 5 replaces in those names once it has loaded them. PEFT goes by these."""
     ties_by_default: bool = True
     transposed: bool = False
     """Whether the blocks' weights are stored as (in, out)."""

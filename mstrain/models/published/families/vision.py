@@ -83,6 +83,12 @@ _DINOV2_BLOCK = {
     "scale1": "layer_scale1.lambda1",
     "scale2": "layer_scale2.lambda1",
 }
+_PROJECTIONS = {
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+}
 _RESNET_BLOCK = {
     **{f"conv{number + 1}": f"layer.{number}.convolution" for number in range(3)},
     **{f"bn{number + 1}": f"layer.{number}.normalization" for number in range(3)},
@@ -96,6 +102,12 @@ VIT = Family(
     image_body=lambda settings: PatchBody(_design(settings, patch=16, epsilon=1e-12)),
     body_names={**_OUTSIDE_BLOCKS, **in_blocks("encoder.layer", _VIT_BLOCK)},
     head_names={"sample": {"output": "classifier"}},
+    module_renames={
+        **_PROJECTIONS,
+        "encoder.layer.": "layers.",
+        "intermediate.dense": "mlp.fc1",
+        "output.dense": "mlp.fc2",
+    },
 )
 DINOV2 = replace(
     VIT,
@@ -103,6 +115,7 @@ DINOV2 = replace(
     classes=_classes("Dinov2"),
     image_body=_dinov2,
     body_names={**_OUTSIDE_BLOCKS, **in_blocks("encoder.layer", _DINOV2_BLOCK)},
+    module_renames=_PROJECTIONS,
 )
 RESNET = Family(
     prefix="resnet",
