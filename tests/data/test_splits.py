@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mstrain.data import Arrays, ImageFolder, Request, Text
+from mstrain.data import Arrays, Csv, ImageFolder, Request, Text
 from mstrain.data.copies import array_copies
 from mstrain.data.source import Given
 from mstrain.data.splits import Fold, Samples, hold_out
@@ -101,3 +101,12 @@ def test_one_large_group_does_not_swell_the_held_out_part():
         groups = np.arange(100)
         groups[start : start + 20] = -1
         assert len(Samples(100, groups=groups).divide(0.2, 0).eval) == 20
+
+
+@pytest.mark.parametrize(
+    ("start", "step"), [(1_700_000_000, 3600), (17 * 10**11, 500), (20240101, 10_000)]
+)
+def test_numbers_that_are_times_order_a_table_under_any_name(tmp_path, start, step):
+    rows = "".join(f"{start + step * row},{row}\n" for row in range(40))
+    (path := tmp_path / "log.csv").write_text(f"seen,y\n{rows}")
+    assert Csv(path, "y").load(0).eval.labels.tolist() == list(range(32, 40))

@@ -65,7 +65,8 @@ def _ordering_column(features: Features, rows: Array) -> str | None:
         if name not in (*others, fitted["label_column"])
         and (name in fitted["date_formats"] or dates.are_dates(*words.survey()))
     ]
-    for name in (*dated, *filter(is_named_as_time, fitted["numbers"])):
+    timed = [x for x in fitted["numbers"] if is_named_as_time(x) or _is_a_clock(table.column(x))]
+    for name in (*dated, *timed):
         try:
             times = (
                 features.days_of(name) if name in fitted["dates"] else _times(table, name, fitted)
@@ -80,6 +81,13 @@ def _ordering_column(features: Features, rows: Array) -> str | None:
         if is_enough and max(rising, falling) >= share * (rising + falling):
             return name
     return None
+
+
+def _is_a_clock(values: Array) -> bool:
+    """Whether the first numbers are Unix times in some unit, or dates written as 20240325."""
+    first = values[:100][~np.isnan(values[:100])]
+    spans = [*((1e8 * unit, 4e9 * unit) for unit in (1, 1e3, 1e6, 1e9)), (1900_00_00, 2100_00_00)]
+    return len(first) > 0 and any(((low < first) & (first < high)).all() for low, high in spans)
 
 
 def _times(table: Table, name: str, fitted: Fitted) -> Array:
