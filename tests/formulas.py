@@ -83,3 +83,34 @@ def attention(query, key, value, parameters, heads, added=0.0):
 
 def future(length):
     return np.triu(np.full((length, length), -np.inf), 1)
+
+
+def _logistic(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def rnn_step(given, own, h, c):
+    return np.tanh(given + own), c
+
+
+def lstm_step(given, own, h, c):
+    i, f, g, o = np.split(given + own, 4, -1)
+    c = _logistic(f) * c + _logistic(i) * np.tanh(g)
+    return _logistic(o) * np.tanh(c), c
+
+
+def gru_step(given, own, h, c):
+    r, z, _ = np.split(_logistic(given + own), 3, -1)
+    n = np.tanh(np.split(given, 3, -1)[2] + r * np.split(own, 3, -1)[2])
+    return (1 - z) * n + z * h, c
+
+
+def recurrent(step, p, x):
+    """One layer in one direction, on (batch, steps, features)."""
+    h = c = np.zeros((len(x), p["weight_hh_l0"].shape[1]))
+    outputs = []
+    for row in x.swapaxes(0, 1):
+        given = row @ p["weight_ih_l0"].T + p["bias_ih_l0"]
+        h, c = step(given, h @ p["weight_hh_l0"].T + p["bias_hh_l0"], h, c)
+        outputs.append(h)
+    return np.stack(outputs, 1)

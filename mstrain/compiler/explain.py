@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mstrain.compiler.graph.materialize import VIEWS
 from mstrain.compiler.kernel import Kernel
+from mstrain.compiler.kernels.loops import LoopKernel
 from mstrain.compiler.lowering.winograd_transform import Transform
 from mstrain.compiler.plan import Plan
 from mstrain.core.dispatch import External
@@ -16,7 +17,10 @@ from mstrain.core.shapes import Shape
 class KernelSummary:
     kind: str
     shape: Shape
-    """The iteration space, with the axes that a matmul sums over at the end; a call's result."""
+    """The iteration space, with the axes that a matmul sums over at the end.
+
+    For a call it is the result's shape, and for a loop the most turns.
+    """
     ops: list[str]
     cells: list[str]
     writes: list[str]
@@ -28,12 +32,18 @@ class KernelSummary:
 
     @staticmethod
     def of(kernel: Kernel, plan: Plan) -> KernelSummary:
-        nodes = [node for node in dict.fromkeys(kernel.nodes) if node.primitive not in VIEWS]
+        members = kernel.leaves() if isinstance(kernel, LoopKernel) else [kernel]
+        computed = dict.fromkeys(node for member in members for node in member.nodes)
+        nodes = [node for node in computed if node.primitive not in VIEWS]
         k_dims = kernel.matmul.attribute if kernel.matmul else ()
         space = (*kernel.extents, *(dim.extent for dim in k_dims))
+        if isinstance(kernel, LoopKernel):
+            space = () if kernel.loop.length is None else (kernel.loop.length,)
+        elif kernel.call:
+            space = kernel.call.shape
         return KernelSummary(
             kind=_kind(kernel),
-            shape=kernel.call.shape if kernel.call else space,
+            shape=space,
             ops=[str(node.primitive) for node in nodes] or ["copy"],
             cells=list(dict.fromkeys(node.origin.cell for node in nodes if node.origin.cell)),
             writes=[
@@ -52,6 +62,8 @@ class Explanation:
 
 
 def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, LoopKernel):
+        return "branch" if kernel.loop.guarded and kernel.loop.length == 1 else "loop"
     if kernel.routine:
         return "tiled"
     if kernel.call:

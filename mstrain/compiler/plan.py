@@ -17,8 +17,10 @@ from mstrain.compiler.graph.simplify import simplify
 from mstrain.compiler.kernel import Access, Buffer, Kernel
 from mstrain.compiler.kernels.barriers import without_barriers
 from mstrain.compiler.kernels.fusion import fuse
+from mstrain.compiler.kernels.loops import LoopKernel, with_loop_kernels
 from mstrain.compiler.kernels.order import in_running_order
 from mstrain.compiler.lowering.lower import Lowering, dense_view
+from mstrain.core.control.loop import Loop, loop_result, run_loop
 from mstrain.core.control.recomputation import barrier
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
@@ -47,6 +49,12 @@ class Target(Protocol):
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
         """Return a rule that rewrites the primitive, or None if the device has a kernel for it."""
+
+    def with_loops_prepared(self, graph: Graph) -> Graph:
+        """Rewrite the graph's own loops for the device. Inner ones come up with their bodies."""
+
+    def for_body(self, loop: Loop) -> Target:
+        """The target for which the loop's body is compiled."""
 
     def library_orders(self, node: Node, given: Sequence[Order]) -> tuple[Order, ...] | None:
         """Return the layouts of the inputs and the result, if a library computes the node."""
@@ -84,8 +92,20 @@ class Plan:
 
 def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | None = None) -> Plan:
     """Compile the graph. Inputs are row-major, unless their strides are given in elements."""
+    return _plan(graph, target, input_strides, is_body=False)
+
+
+def _plan_of_body(target: Target, graph: Graph, loop: Loop) -> Plan:
+    return _plan(graph, target.for_body(loop), None, is_body=True)
+
+
+def _plan(
+    graph: Graph, target: Target, input_strides: Sequence[Shape] | None, is_body: bool
+) -> Plan:
+    """All that a loop's body shares with the plan around it is row-major."""
     graph = in_chunks(narrowed(simplify(expanded(graph, target.expansion))))
-    graph = rewrite(with_row_masks(graph) if target.skips_rows else graph, target.decomposition)
+    graph = with_row_masks(graph) if target.skips_rows else graph
+    graph = rewrite(target.with_loops_prepared(graph), target.decomposition)
     views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}
     for node, strides in zip(graph.inputs, input_strides or (), strict=False):
         views[node] = views[node]._replace(strides=strides)
@@ -96,7 +116,7 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
         is_filter = (
             variable.ndim == 4 and graph.writes.get(variable, node).primitive is not update_slice
         )
-        order = target.filter_order if is_filter else row_major(variable.ndim)
+        order = target.filter_order if is_filter and not is_body else row_major(variable.ndim)
         view = dense_view(node, order)
         variables[variable] = Placed(view.buffer, node.shape, order)
         if variable in graph.reads:
@@ -116,16 +136,18 @@ def make_plan(graph: Graph, target: Target, input_strides: Sequence[Shape] | Non
         buffer: Buffer = view.buffer
         return buffer
 
-    outputs = [
-        Placed(result(n, orders.values[n]), n.shape, orders.values[n]) for n in graph.outputs
-    ]
+    wanted = {n: row_major(len(n.shape)) if is_body else orders.values[n] for n in graph.outputs}
+    outputs = [Placed(result(n, wanted[n]), n.shape, wanted[n]) for n in graph.outputs]
     updates = {
         result(node, variables[variable].order): variables[variable].buffer
         for variable, node in graph.writes.items()
         if variable not in lowering.updated_in_place
     }
     kept = (placed.buffer for placed in (*outputs, *variables.values()))
-    fused = fuse(lowering.kernels, {*updates, *kept})
+    lowered = with_loop_kernels(lowering.kernels, partial(_plan_of_body, target))
+    for kernel in lowered:
+        constants |= kernel.plan.constants if isinstance(kernel, LoopKernel) else {}
+    fused = fuse(lowered, {*updates, *kept})
 
     def schedule(kernel: Kernel) -> list[Kernel]:
         return [kernel] if kernel.call or kernel.blocks else target.schedule(kernel)
@@ -146,4 +168,6 @@ def _call_orders(target: Target, node: Node, given: Sequence[Order]) -> tuple[Or
     """Return the layouts of the inputs and the result, if the node is lowered to a call."""
     if node.primitive is barrier:
         return (*given, given[0])
+    if node.primitive in (run_loop, loop_result):
+        return tuple(row_major(len(each.shape)) for each in (*node.inputs, node))
     return target.library_orders(node, given)

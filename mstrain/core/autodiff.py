@@ -178,6 +178,8 @@ def custom_gradient(
         pairs = zip(outputs, seeds, strict=True)
         return backward(outputs, [primitives.full_like(x, 0) if g is None else g for x, g in pairs])
 
+    if scope.trace is not None:
+        scope.trace.has_custom_gradient = True
     return record_function(inputs, results, with_zeros)
 
 

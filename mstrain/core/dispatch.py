@@ -101,6 +101,9 @@ class Hook(Protocol):
 
     def after_backward(self, tape: Any, gradients: list[Tensor]) -> list[Tensor]: ...
 
+    def in_subgraph(self) -> Hook | None:
+        """The hook for the body of a loop or branch, whose tensors a graph cannot return."""
+
 
 def record(
     primitive: Primitive, inputs: tuple[Tensor, ...], params: dict[str, Any], result: Tensor

@@ -105,7 +105,7 @@ def evaluate(
     primitive: Primitive, arrays: Sequence[Array], params: Mapping[str, Any], spec: Spec
 ) -> Array:
     """Run a primitive's NumPy definition on the arrays as they are."""
-    return np.asarray(primitive.reference(*arrays, **params), spec.dtype)
+    return np.asanyarray(primitive.reference(*arrays, **params), spec.dtype)
 
 
 _active: Executor = ReferenceExecutor()

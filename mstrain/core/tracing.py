@@ -21,6 +21,8 @@ class Trace:
 
     def __init__(self) -> None:
         self.graph = Graph()
+        self.has_custom_gradient = False
+        """Whether some gradient is not the derivative of the graph's nodes."""
         self._members: set[Node] = set()
         self._constants: dict[Tensor, Node] = {}
         self._variables: dict[Parameter, Tensor] = {}

@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from mstrain.ops.activations import *
 from mstrain.ops.attention import *
+from mstrain.ops.control_flow import *
 from mstrain.ops.convolution import *
 from mstrain.ops.creation import *
 from mstrain.ops.elementwise import *

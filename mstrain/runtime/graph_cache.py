@@ -18,7 +18,7 @@ from mstrain.runtime import parallel
 from mstrain.runtime.capture import capture, capture_share
 from mstrain.runtime.context import get_context
 from mstrain.runtime.guards import Guards
-from mstrain.runtime.pytree import as_arguments, map_tensors, signature, tensors_in
+from mstrain.runtime.pytree import as_arguments, filled, signature, tensors_in
 
 MOST_SIGNATURES = 256
 MOST_STATES_PER_SIGNATURE = 4
@@ -156,9 +156,4 @@ def _packager(result: Any) -> Callable[[list[Array]], Any]:
         return lambda arrays: wrap(arrays[0])
     if type(result) is tuple and all(type(each) is Tensor for each in result):
         return lambda arrays: tuple(map(wrap, arrays))
-
-    def nested(arrays: list[Array]) -> Any:
-        remaining = iter(arrays)
-        return map_tensors(lambda _: wrap(next(remaining)), result)
-
-    return nested
+    return lambda arrays: filled(result, map(wrap, arrays))

@@ -1,6 +1,6 @@
 """Pytrees: tensors nested in tuples, lists, dicts and dataclasses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import fields, is_dataclass
 from types import MethodType
@@ -14,11 +14,26 @@ from mstrain.core.dispatch import as_tensor
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Copy the tree, with `function` applied to each tensor and NumPy array."""
-    if isinstance(tree, Tensor | np.ndarray):
+    return _mapped(function, tree, (Tensor, np.ndarray))
+
+
+def map_numbers(function: Callable[[Any], Any], tree: Any) -> Any:
+    """As `map_tensors`, but Python's and NumPy's numbers are leaves too."""
+    return _mapped(function, tree, (Tensor, np.ndarray, np.generic, int, float))
+
+
+def filled(tree: Any, leaves: Iterable[Any]) -> Any:
+    """Copy the tree, with these in the places of its tensors."""
+    remaining = iter(leaves)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any, kinds: tuple[type, ...]) -> Any:
+    if isinstance(tree, kinds):
         return function(tree)
     if (branches := _branches(tree)) is None:
         return tree
-    mapped = {key: map_tensors(function, branch) for key, branch in branches.items()}
+    mapped = {key: _mapped(function, branch, kinds) for key, branch in branches.items()}
     if isinstance(tree, tuple):
         return tuple.__new__(type(tree), mapped.values())  # named tuples too
     rebuilt = copy(tree)

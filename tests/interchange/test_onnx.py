@@ -12,7 +12,7 @@ from mstrain.core.random import uniform
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
 from mstrain.interchange.onnx import to_onnx
-from tests import primitive_cases
+from tests import loop_cases, primitive_cases
 from tests.formula_checks import normal, randomize, tensors
 from tests.nn.layers import test_every_layer as layers
 
@@ -182,3 +182,19 @@ def test_half_precision_is_exported_as_float32():
         target.set_data(source)
     amp.apply_level(mixed, "O2", "bfloat16")
     assert_agrees(mixed, *rows(6), truth=plain)
+
+
+@pytest.mark.parametrize("name", ["recurrence", "data_count", "branch", "nested"])
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_loops_and_branches(name, differentiated):
+    def function(x):
+        xs = x.swapaxes(0, 1)
+        return loop_cases.CASES[name](xs, xs[0], Tensor(loop_cases.ARRAYS[2]))[0] ** 2
+
+    batches = [tensors([normal(rows, 5, 4)]) for rows in (3, 1)]
+    assert_agrees(ops.grad(function) if differentiated else function, *batches, tolerance=2e-5)
+
+
+def test_a_recurrent_layer_in_both_directions_with_lengths():
+    layer = nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True, output="sequence")
+    assert_agrees(layer, (*tensors([normal(3, 5, 4)]), Tensor([5, 2, 0])))

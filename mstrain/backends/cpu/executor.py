@@ -22,6 +22,7 @@ from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler import Explanation, KernelSummary, make_plan
 from mstrain.compiler.graph.materialize import VIEWS
 from mstrain.compiler.kernel import Kernel
+from mstrain.compiler.kernels.loops import LoopKernel
 from mstrain.core import primitives as p
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import HALVES, Array, float32
@@ -90,6 +91,8 @@ class CpuExecutor:
 
 
 def _source(kernel: Kernel, machine: Machine) -> str | None:
+    if isinstance(kernel, LoopKernel):
+        return "\n".join(filter(None, (_source(each, machine) for each in kernel.leaves())))
     if kernel.call and not kernel.routine:
         return None
     kernel = one_slice(kernel)[0] if kernel.chain else kernel

@@ -10,6 +10,7 @@ from mstrain.backends.cpu.codegen.builder import CACHE_LINE
 from mstrain.backends.cpu.machine import Machine
 from mstrain.backends.cpu.rewrites.attention import backward, forward
 from mstrain.backends.cpu.rewrites.decomposition import decomposed
+from mstrain.backends.cpu.rewrites.loops import LoopPreparer
 from mstrain.backends.cpu.schedule.batch_tiling import Chainer
 from mstrain.backends.cpu.schedule.blocking import nest_blocks, slice_blocks
 from mstrain.backends.cpu.schedule.kernel_slicing import one_slice, with_running_totals
@@ -18,8 +19,9 @@ from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
 from mstrain.core.attention import attention, attention_grad
+from mstrain.core.control.loop import Loop
 from mstrain.core.dispatch import Primitive
-from mstrain.core.graph import Node
+from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, Shape
 
 CROWDING_BYTES = 1024
@@ -43,6 +45,12 @@ class CpuTarget:
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
         return decomposed(primitive, self.machine)
+
+    def with_loops_prepared(self, graph: Graph) -> Graph:
+        return LoopPreparer(self.machine, self.threads).prepared(graph)
+
+    def for_body(self, loop: Loop) -> CpuTarget:
+        return replace(self, threads=1) if loop.parts > 1 else self
 
     def library_orders(self, node: Node, given: Sequence[Order]) -> None:
         return None

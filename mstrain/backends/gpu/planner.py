@@ -12,6 +12,7 @@ from mstrain.backends.gpu.schedule.launch_grouping import grouped
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler import Explanation, KernelSummary, Plan, make_plan
 from mstrain.compiler.kernel import Kernel
+from mstrain.compiler.kernels.loops import LoopKernel
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import Array
 from mstrain.core.executor import Executor, Program
@@ -68,6 +69,8 @@ def _summary(group: Sequence[Kernel], plan: Plan) -> KernelSummary:
 
 
 def _source(group: Sequence[Kernel], target: GpuTarget) -> str | None:
+    if isinstance(group[0], LoopKernel):
+        return "\n".join(filter(None, (_source(x, target) for x in grouped(group[0].plan))))
     if not group[0].call:
         return launch_of(group, target.threads).source.text
     call = library_call(group[0])

@@ -11,8 +11,9 @@ from mstrain.compiler.graph.rewrite import Rule
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.split_reduction import part_count, split_reduction
 from mstrain.core import primitives as p
+from mstrain.core.control.loop import Loop
 from mstrain.core.dispatch import Primitive
-from mstrain.core.graph import Node
+from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, ceil_div
 
 
@@ -34,6 +35,12 @@ class GpuTarget:
 
     def decomposition(self, primitive: Primitive) -> Rule | None:
         return None
+
+    def with_loops_prepared(self, graph: Graph) -> Graph:
+        return graph
+
+    def for_body(self, loop: Loop) -> GpuTarget:
+        return self
 
     def library_orders(self, node: Node, given: Sequence[Order]) -> tuple[Order, ...] | None:
         if node.primitive in cudnn.PASSES:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mstrain.compiler.graph.division import DIVISIONS
+from mstrain.compiler.graph.loops import hoisted, with_loops
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import primitives as p
+from mstrain.core.control.loop import Loop, emit, run_loop
 from mstrain.core.control.recomputation import barrier
 from mstrain.core.dispatch import External, Primitive
 from mstrain.core.dtypes import HALVES, DType, float32, float64, widened
@@ -25,14 +29,22 @@ MOST_UPDATES_PER_ROW = 32
 
 
 def simplify(graph: Graph) -> Graph:
+    # What one loop no longer needs, once it is simplified, another need not give.
+    graph = with_loops(with_loops(graph, _simplified_loop), emit)
     graph = rewrite(graph, lambda primitive: partial(_simplified, primitive))
     _absorb_transposes(graph)
     return graph
 
 
+def _simplified_loop(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return hoisted(replace(loop, body=simplify(loop.body)), inputs)
+
+
 def _simplified(primitive: Primitive, *inputs: Tensor, **params: Any) -> Tensor | None:
     shape, dtype = primitive.infer(*inputs, **params)
     if isinstance(primitive, External):  # other processes may wait for it, even if it is empty
+        return None
+    if primitive is run_loop:
         return None
     if 0 in shape:
         return Tensor.wrap(np.empty(shape, dtype))

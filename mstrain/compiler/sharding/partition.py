@@ -8,8 +8,9 @@ from itertools import chain
 
 import numpy as np
 
+from mstrain.compiler.graph.loops import BatchAxes
 from mstrain.compiler.graph.simplify import simplify
-from mstrain.compiler.sharding.annotations import operands, reshard
+from mstrain.compiler.sharding.annotations import SAMPLES, operands, reshard
 from mstrain.compiler.sharding.buckets import join_exchanges
 from mstrain.compiler.sharding.collectives import Channel
 from mstrain.compiler.sharding.explain import CollectiveSummary, TensorSummary
@@ -18,6 +19,7 @@ from mstrain.compiler.sharding.propagation import Placement, Propagation, summed
 from mstrain.compiler.sharding.resharding import Held, Resharder
 from mstrain.compiler.sharding.variables import VariablePart, part_of, propagate
 from mstrain.core import Parameter, Tensor
+from mstrain.core.control.loop import emit, loop_result, run_loop
 from mstrain.core.control.recomputation import barrier
 from mstrain.core.graph import Graph, Node, Origin
 from mstrain.core.scope import scope
@@ -125,6 +127,7 @@ class _Writer:
         self._trace, self._propagation, self._parallel = trace, propagation, parallel
         self._rank = parallel.rank
         self._versions: dict[Node, dict[Sharding, Held]] = {}
+        self._loops: dict[Node, tuple[list[Tensor], frozenset[int]]] = {}
         self.resharder = Resharder(parallel.rank, orders)
         self.parts: dict[Parameter, VariablePart] = {}
         self.layouts: dict[Node, Sharding] = {}
@@ -144,10 +147,15 @@ class _Writer:
         for node in graph.nodes:
             if node.constant is not None:
                 self._keep(node, Held(Tensor.wrap(node.constant), offered[node], node.shape))
+            elif node.primitive is loop_result:
+                self._keep(node, self._loop_result(node))
             elif node.primitive is not None:
                 self.resharder.stage += scope.origin.backward and not node.origin.backward
                 scope.origin = node.origin
-                self._keep(node, self._computed(node, self._propagation.placements[node]))
+                if node.primitive is run_loop:
+                    self._add_loop(node, self._propagation.placements[node])
+                else:
+                    self._keep(node, self._computed(node, self._propagation.placements[node]))
         for node in graph.outputs:
             scope.origin = node.origin
             self._trace.output(self._in_layout(node, Sharding.whole(node.shape)).part)
@@ -180,6 +188,20 @@ class _Writer:
         with scope.changed(origin=node.origin):
             held = self.resharder.convert(held, self._propagation.once_summed(node))
             return {held.layout: held._replace(part=held.part.astype(node.dtype))}
+
+    def _add_loop(self, node: Node, placement: Placement) -> None:
+        """No body holds a collective, so a loop that mixes samples runs whole on every rank."""
+        given = list(map(self._in_layout, node.inputs, self._propagation.operand_layouts(node)))
+        loop = node.params["loop"]
+        if SAMPLES in placement.cuts and (batch := BatchAxes.of(loop)):
+            loop = batch.for_rows(len(placement.cuts[SAMPLES].span(batch.rows, self._rank)))
+        after = frozenset[int]().union(*(held.after for held in given))
+        self._loops[node] = emit(loop, [held.part for held in given]), after
+
+    def _loop_result(self, node: Node) -> Held:
+        results, after = self._loops[node.inputs[0]]
+        layout = self._propagation.placements[node].result
+        return Held(results[node.params["index"]], layout, node.shape, after)
 
     def _computed(self, node: Node, placement: Placement) -> Held:
         assert node.primitive is not None

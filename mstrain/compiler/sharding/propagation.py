@@ -15,6 +15,7 @@ import numpy as np
 
 from mstrain.compiler.sharding.annotations import labels_of, operands, reshard, reshard_like
 from mstrain.compiler.sharding.placement import WHOLE, Cut, MeshAxis, Sharding
+from mstrain.core.control.loop import loop_result
 from mstrain.core.dtypes import DType, int32, widened
 from mstrain.core.graph import Graph, Node
 from mstrain.core.sharding_rules import Label, Labels, Term
@@ -119,6 +120,9 @@ class Propagation:
         placement = self.placements[node] = Placement(labels, units)
         if node.primitive is reshard:
             placement.adopt(labels.result, node.params["layout"])
+        elif node.primitive is loop_result:
+            is_cut = any(labels.result)
+            placement.cuts = dict(self.placements[node.inputs[0]].cuts) if is_cut else {}
         elif node.primitive is reshard_like:
             placement.adopt(labels.result, self.offered[node.inputs[1]])
         else:
@@ -159,7 +163,7 @@ class Propagation:
 
     def _refine(self, node: Node) -> None:
         placement = self.placements[node]
-        if node.primitive is not reshard:
+        if node.primitive not in (reshard, loop_result):
             placement.adopt(placement.labels.result, self.needed(node))
         for operand, layout in zip(operands(node), self.operand_layouts(node), strict=True):
             self.wanted[operand].append(layout)

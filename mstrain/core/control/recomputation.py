@@ -50,6 +50,7 @@ def recomputed(
     """
     state = {variable: variable.value() for variable in (*variables, random.key)}
     settings = {name: getattr(scope, name) for name in ("precision", "origin", "micro_batch")}
+    kept = [Tensor(each) for each in inputs]  # safe from item assignments
     first = InnerTape(scope.tapes)
     with scope.changed(tapes=(first,)), journaled() as written:
         results = function(inputs)
@@ -61,7 +62,7 @@ def recomputed(
     def backward(_: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         given = {n: seed for n, seed in enumerate(seeds) if seed is not None}
         anchor = next(iter(given.values()))
-        fresh = [_after(each, anchor) for each in inputs]
+        fresh = [_after(each, anchor) for each in kept]
         with _rewound(state | {each: _after(value, anchor) for each, value in written.items()}):
             tape = Tape([*fresh, *(holders.get(x, x) for x in others)])
             with tape.recording(), scope.changed(**settings):

@@ -9,7 +9,7 @@ from mstrain.interchange.onnx.arithmetic import Rule, on_numbers, wrapping
 from mstrain.interchange.onnx.symbolic_batch import Size, Sizes, Span, fixed
 from mstrain.interchange.onnx.writer import Value, Writer, carrier
 
-_BEFORE_THE_START = -(1 << 63)
+BEFORE_THE_START = -(1 << 63)
 
 
 def _iota(emit: Writer, *, size: Size, dtype: DType) -> str:
@@ -21,7 +21,7 @@ def _slice(emit: Writer, x: Value, *, ranges: tuple[Span, ...]) -> str:
     if not ranges:
         return x.name
     starts, stops, steps = zip(*ranges, strict=True)
-    ends = [_BEFORE_THE_START if isinstance(stop, int) and stop < 0 else stop for stop in stops]
+    ends = [BEFORE_THE_START if isinstance(stop, int) and stop < 0 else stop for stop in stops]
     return emit("Slice", x.name, starts, ends, range(len(ranges)), steps)
 
 

@@ -7,15 +7,17 @@ straight line through all three, and then it is written as that function of the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mstrain.compiler.graph.compounds import expanded
 from mstrain.compiler.graph.division import DIVISIONS
+from mstrain.compiler.graph.loops import with_loops
 from mstrain.compiler.graph.rewrite import rewrite
 from mstrain.core import Tensor
+from mstrain.core.control.loop import Loop, emit
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Spec
@@ -92,6 +94,15 @@ class AnyBatchGraph(NamedTuple):
     outputs: list[SymbolicNode]
 
 
+class AnyBatchLoop(NamedTuple):
+    body: AnyBatchGraph
+    carries: int
+    scanned: int
+    length: Size | None
+    reverse: bool
+    guarded: bool
+
+
 def line_of(size: Size) -> tuple[int, int]:
     return (size.slope, size.offset) if isinstance(size, Varying) else (0, size)
 
@@ -119,7 +130,19 @@ def trace_any_batch(
         ]
     except ShapeError as error:
         raise UsageError(f"cannot export with a free batch size: {error}") from None
-    graphs = [_with_c_division(expanded(graph)) for graph in graphs]
+    return _for_any_batch(list(map(_prepared, graphs)))
+
+
+def _prepared(graph: Graph) -> Graph:
+    def prepared_loop(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return emit(replace(loop, body=_prepared(loop.body)), inputs)
+
+    graph = with_loops(_with_c_division(expanded(graph)), prepared_loop)
+    graph.nodes[:0] = [node for node in graph.inputs if node not in graph.nodes]
+    return graph
+
+
+def _for_any_batch(graphs: Sequence[Graph]) -> AnyBatchGraph:
     nodes = [_needed(graph) for graph in graphs]
     if len(set(map(len, nodes))) > 1:
         raise refusal("")
@@ -183,6 +206,9 @@ def _constant(arrays: Sequence[Array]) -> Array | Filled:
 
 def _general(values: Sequence[Any]) -> Any:
     first = values[0]
+    if isinstance(first, Loop):
+        fields = (_general([getattr(x, name) for x in values]) for name in AnyBatchLoop._fields[1:])
+        return AnyBatchLoop(_for_any_batch([loop.body for loop in values]), *fields)
     if isinstance(first, range):
         start, stop = _general([(span.start, span.stop) if span else (0, 0) for span in values])
         return Span(start, stop, _same([span.step if span else 1 for span in values]))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,12 +46,29 @@ class Writer:
     def __call__(self, operator: str, *arguments: Argument, **attributes: Any) -> str:
         """Add a node, and return the name of its result."""
         inputs = [self._name_of(argument) for argument in arguments]
-        name = self._fresh(f"{self.cell}/{operator}")
+        name = self.fresh(f"{self.cell}/{operator}")
         self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
+    def several(
+        self, operator: str, count: int, *arguments: Argument, **attributes: Any
+    ) -> list[str]:
+        """Add a node with that many results, and return their names."""
+        names = [self(operator, *arguments, **attributes)]
+        names += [self.fresh(names[0]) for _ in range(1, count)]
+        self.nodes[-1].output.extend(names[1:])
+        return names
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[NodeProto]]:
+        """Collect the nodes that the block adds. No later node may use their results."""
+        outer = self.nodes, self._vectors
+        self.nodes, self._vectors = [], dict(self._vectors)
+        yield self.nodes
+        self.nodes, self._vectors = outer
+
     def constant(self, array: Array, name: str = "") -> str:
-        name = self._fresh(name or "constant")
+        name = self.fresh(name or "constant")
         self.initializers.append(numpy_helper.from_array(array, name))
         return name
 
@@ -83,7 +101,7 @@ class Writer:
                 self._vectors[sizes] = self.constant(offsets)
         return self._vectors[sizes]
 
-    def _fresh(self, stem: str) -> str:
+    def fresh(self, stem: str) -> str:
         name = stem
         while name in self._taken:
             self._counts[stem] += 1

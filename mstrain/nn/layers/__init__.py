@@ -12,4 +12,5 @@ from mstrain.nn.layers.gradient import *
 from mstrain.nn.layers.joins import *
 from mstrain.nn.layers.normalization import *
 from mstrain.nn.layers.pooling import *
+from mstrain.nn.layers.recurrent import *
 from mstrain.nn.layers.resizing import *

@@ -15,9 +15,11 @@ import numpy as np
 
 from mstrain.core import Parameter, Tensor, primitives
 from mstrain.core.autodiff import Tape
+from mstrain.core.control.loop import run_loop
 from mstrain.core.dispatch import Primitive
 from mstrain.core.dtypes import FLOATS, Array, DType
 from mstrain.core.executor import evaluate
+from mstrain.core.graph import Graph
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Spec
 from mstrain.parity.checks.tensors import Phase, Site
@@ -50,6 +52,7 @@ class Hooks:
         self._enclosing: list[str] = []
         self._seen: Counter[Site | Decision] = Counter()
         self._precisions: dict[Tensor, DType | None] = {}
+        self.in_subgraphs = _SubgraphHook()
 
     def visit(self, site: Site, tensor: Tensor, precision: DType | None) -> Array | None:
         """Inspect a tensor. Return an array to replace its values."""
@@ -67,6 +70,10 @@ class Hooks:
     def after_primitive(
         self, primitive: Primitive, inputs: tuple[Tensor, ...], params: Any, result: Tensor
     ) -> Tensor:
+        if primitive is run_loop:  # its results are as coarse as anything inside it
+            inside = _dtypes_in(params["loop"].body)
+            self._precisions[result] = narrowest(*inside, *map(self._precision, inputs))
+            return result
         if result.dtype in FLOATS:
             precision = narrowest(result.dtype, *map(self._precision, inputs))
             if precision != result.dtype:
@@ -92,6 +99,9 @@ class Hooks:
             return gradients
         pairs = zip(tape.sources, gradients, strict=True)
         return [self._hook(gradient, self._sources[source]) for source, gradient in pairs]
+
+    def in_subgraph(self) -> _SubgraphHook:
+        return self.in_subgraphs
 
     def cell(self, name: str, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caller = self._enclosing[-1] if self._enclosing else name
@@ -150,6 +160,36 @@ class Hooks:
     def _count(self, key: Site | Decision) -> int:
         self._seen[key] += 1
         return self._seen[key] - 1
+
+
+class _SubgraphHook:
+    """Only notes the cells that a traced loop or branch calls, as no graph returns their values."""
+
+    def __init__(self) -> None:
+        self.cells: set[str] = set()
+
+    def after_primitive(
+        self, primitive: Primitive, inputs: tuple[Tensor, ...], params: Any, result: Tensor
+    ) -> Tensor:
+        return result
+
+    def call_cell(
+        self, name: tuple[Role, str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.cells.add(name[1])
+        return forward(*args, **kwargs)
+
+    def after_backward(self, tape: Tape, gradients: list[Tensor]) -> list[Tensor]:
+        return gradients
+
+    def in_subgraph(self) -> _SubgraphHook:
+        return self
+
+
+def _dtypes_in(graph: Graph) -> Iterator[DType]:
+    for node in graph.nodes:
+        yield from _dtypes_in(node.params["loop"].body) if node.primitive is run_loop else ()
+        yield node.dtype
 
 
 def laid_out_like(tensor: Tensor, values: Array) -> Array:

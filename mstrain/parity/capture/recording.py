@@ -57,8 +57,11 @@ class RecordingHooks(Hooks):
         def values(tensor: Tensor) -> Array:
             return tensor.array() if tensor.node is None else arrays[tensor.node]
 
+        # The calls of a cell that also runs in a loop cannot be matched with the other side's.
+        unseen = self.in_subgraphs.cells
+        seen = {site: kept for site, kept in self._tensors.items() if site.holder not in unseen}
         return Recording(
-            {site: Reading(values(x), precision) for site, (x, precision) in self._tensors.items()},
+            {site: Reading(values(x), precision) for site, (x, precision) in seen.items()},
             {decision: list(map(values, xs)) for decision, xs in self._operands.items()},
             outcome,
         )

@@ -1,5 +1,6 @@
 """Every registered layer against its formula: values, two derivatives and half precision."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -202,6 +203,9 @@ CASES = [
         num_heads=2,
         causal=True,
     ),
+    learned(nn.RNN, partial(f.recurrent, f.rnn_step), TOKENS, hidden_size=3),
+    learned(nn.LSTM, partial(f.recurrent, f.lstm_step), TOKENS, hidden_size=3),
+    learned(nn.GRU, partial(f.recurrent, f.gru_step), TOKENS, hidden_size=3),
     learned(
         nn.InputGradient,
         slope_of_tanh_layer,

@@ -19,6 +19,8 @@ def scatter_add(updates: Tensor, indices: Tensor, *, axis: int, size: int) -> Te
     # Finding equal indices compares all pairs, which must cost less than clearing the table.
     if axis or prod(row) < SHORTEST_ROW or count * SPARSENESS > size or count**2 > size * prod(row):
         return None
+    if count == 1:  # nothing to compare
+        return None
     indices = indices.reshape(-1).astype(int64)
     rows = p.where(indices < 0, indices + size, indices).clamp(-1, size).astype(int32)
     own = p.iota(size=count, dtype=int32) + 1

@@ -70,6 +70,18 @@ class ChainWord(IntEnum):
     FIRST_STEP = 3
 
 
+class LoopWord(IntEnum):
+    """Words of a loop's table. Its steps' sources are numbers of the loop's own arguments."""
+
+    STEPS = 0
+    TURNS = 1
+    GUARD = 2
+    """The argument that must hold true for a turn to run, or 0."""
+    SHARED = 3
+    """The address of the threads' shared block, or 0 if each task runs its steps alone."""
+    FIRST_STEP = 4
+
+
 class StepWord(IntEnum):
     """Words of a step. Those of each argument follow."""
 
@@ -89,7 +101,7 @@ class Argument(IntEnum):
     """
     OFFSET = 1
     PER_ITERATION = 2
-    """Bytes for each iteration of a chain, or each repeat of a program."""
+    """Bytes for each iteration of a chain, turn of a loop, or repeat of a program."""
     PER_TASK = 3
 
 
@@ -100,6 +112,8 @@ def emit_run(machine: Machine, module: Any, name: str) -> None:
         scratch = _data(arrays, 0)
         arguments = (scratch + table[TableWord.ARGUMENTS_AT]).of(int64)
         first_step = table + TableWord.FIRST_STEP
+        shared[Shared.SCRATCH] = scratch.address()
+        shared[Shared.SCRATCH_BYTES] = table[TableWord.SCRATCH_BYTES]
         with (
             builder.loop(repeats) as repeat,
             _steps(builder, first_step, table[TableWord.STEPS]) as step,
@@ -107,14 +121,47 @@ def emit_run(machine: Machine, module: Any, name: str) -> None:
             with _arguments(builder, step) as (n, words):
                 moved = words[Argument.OFFSET] + words[Argument.PER_ITERATION] * repeat
                 arguments[n] = _data(arrays, words[Argument.SOURCE]).address() + moved
-            alone = step[StepWord.TASKS].at_most(shared[Shared.THREADS]).equals(1)
-            with builder.when(alone):
-                builder.call(step[StepWord.FUNCTION], arguments, 0, step[StepWord.TASKS], scratch)
-            with builder.when(alone.equals(0)):
-                shared[Shared.STEP], shared[Shared.ARGUMENTS] = step.address(), arguments.address()
-                shared[Shared.SCRATCH] = scratch.address()
-                shared[Shared.SCRATCH_BYTES] = table[TableWord.SCRATCH_BYTES]
-                _share(builder, machine, shared, step[StepWord.TASKS])
+            _run_step(builder, machine, step, arguments, scratch, shared, shared[Shared.THREADS])
+
+
+def emit_loop(machine: Machine, module: Any, name: str) -> None:
+    """A kernel's function that runs a body's steps turn after turn. Each task is one part."""
+    with Builder(module, name, "piip") as builder:
+        outer, first, end, scratch = builder.parameters
+        loop, arguments = outer.follow(), builder.allocate(int64, count=MOST_ARGUMENTS)
+        shared, threads = (loop + LoopWord.SHARED).follow(), builder.variable(1)
+        with builder.when(loop[LoopWord.SHARED] > 0):
+            threads.value = shared[Shared.THREADS]
+        with builder.loop(end, start=first) as task:
+            turn = builder.variable(0)
+            with builder.forever() as leave_if:
+                leave_if(turn.value >= loop[LoopWord.TURNS])
+                with builder.when(loop[LoopWord.GUARD] > 0):
+                    leave_if((outer + loop[LoopWord.GUARD]).follow(uint8)[0].equals(0))
+                with _steps(builder, loop + LoopWord.FIRST_STEP, loop[LoopWord.STEPS]) as step:
+                    with _arguments(builder, step) as (n, words):
+                        start = outer[words[Argument.SOURCE]] + words[Argument.OFFSET]
+                        start += words[Argument.PER_ITERATION] * turn.value
+                        arguments[n] = start + words[Argument.PER_TASK] * task
+                    _run_step(builder, machine, step, arguments, scratch, shared, threads.value)
+                turn.value += 1
+
+
+def _run_step(
+    builder: Builder,
+    machine: Machine,
+    step: Pointer,
+    arguments: Pointer,
+    scratch: Pointer,
+    shared: Pointer,
+    threads: Value,
+) -> None:
+    alone = step[StepWord.TASKS].at_most(threads).equals(1)
+    with builder.when(alone):
+        builder.call(step[StepWord.FUNCTION], arguments, 0, step[StepWord.TASKS], scratch)
+    with builder.when(alone.equals(0)):
+        shared[Shared.STEP], shared[Shared.ARGUMENTS] = step.address(), arguments.address()
+        _share(builder, machine, shared, step[StepWord.TASKS])
 
 
 def emit_chain(machine: Machine, module: Any, name: str, timed: bool = False) -> None:

@@ -10,40 +10,20 @@ from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias
 
 from mstrain.backends.cache import cached
-from mstrain.backends.cpu.codegen.prefetch import regions_for
 from mstrain.backends.cpu.runtime import jit
-from mstrain.backends.cpu.runtime.driver import PLAIN_NUMBER
 from mstrain.backends.cpu.runtime.parallel_compile import compile_all
-from mstrain.backends.cpu.schedule.blocking import task_count
-from mstrain.backends.cpu.schedule.buffers import TABLES, MemoryPlan
-from mstrain.backends.cpu.schedule.kernel_slicing import POSITION, one_slice
+from mstrain.backends.cpu.runtime.tables import Span, Tables
+from mstrain.backends.cpu.schedule.buffers import MemoryPlan
 from mstrain.backends.cpu.target import CpuTarget
-from mstrain.compiler.kernel import Buffer, Kernel
+from mstrain.compiler.kernel import Kernel
 from mstrain.compiler.plan import Plan, make_plan
+from mstrain.core.control.loop import run_loop
 from mstrain.core.dispatch import External
-from mstrain.core.dtypes import int64
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Order, Shape
 
-CHAIN = "chain"
-"""Stands for the driver's function that runs a chain."""
-
-Span: TypeAlias = tuple[int, int]
 Operand: TypeAlias = tuple[int, int, int, str]
 """The number of an array, a byte offset into it, a count of elements and their dtype."""
-
-
-class Address(NamedTuple):
-    """One argument of a step, in the words of `driver.Argument`."""
-
-    source: int
-    offset: int
-    per_iteration: int = 0
-    per_task: int = 0
-
-
-ENDLESS_REGION = Address(0, 0), Address(PLAIN_NUMBER, 2**62), Address(PLAIN_NUMBER, 0)
-"""The start, stop and step of the region that ends a list of regions to prefetch."""
 
 
 class Executable(NamedTuple):
@@ -51,7 +31,7 @@ class Executable(NamedTuple):
 
     code: dict[str, bytes]
     words: list[int]
-    """The tables of all chains, and a step for each unit of the plan."""
+    """The tables of all chains and loops, and a step for each unit of the plan."""
     functions: list[tuple[int, str]]
     """The words that are to hold a function's address, with its name."""
     units: list[Span | None]
@@ -82,7 +62,7 @@ def executable_for(
 
 
 def executable_of_plan(plan: Plan, graph: Graph, target: CpuTarget) -> Executable:
-    tables = _Tables(plan, target)
+    tables = Tables(plan, target)
     memory = tables.memory
     units = [tables.add(unit) for unit in memory.units]
     indices = {id(node.constant): index for index, node in enumerate(graph.nodes)}
@@ -97,9 +77,9 @@ def executable_of_plan(plan: Plan, graph: Graph, target: CpuTarget) -> Executabl
         tables.functions,
         units,
         [
-            (externals[_operation(k.call)], tables.operands(k))
+            (externals[_operation(k.call)], _operands(k, memory))
             for k in plan.kernels
-            if k.call and not k.routine
+            if k.call and isinstance(k.call.primitive, External)
         ],
         memory.scratch_bytes,
         memory.arguments_at,
@@ -108,79 +88,6 @@ def executable_of_plan(plan: Plan, graph: Graph, target: CpuTarget) -> Executabl
         [plan.variables[variable].order for variable in graph.writes | graph.reads],
         [output.order for output in plan.outputs],
     )
-
-
-class _Tables:
-    """Writes the words that `driver` describes."""
-
-    def __init__(self, plan: Plan, target: CpuTarget) -> None:
-        self.machine, self.memory = target.machine, MemoryPlan(plan, target)
-        self.words: list[int] = []
-        self.functions: list[tuple[int, str]] = []
-        self.kernels: dict[str, Kernel] = {}
-        self._per_repeat = {*plan.inputs, *(output.buffer for output in plan.outputs)}
-
-    def add(self, unit: Sequence[Kernel]) -> Span | None:
-        first = unit[0]
-        if first.call and not first.routine:
-            return None
-        if not first.chain:
-            return self._step(self._name(first), task_count(first), self._placed(first.arguments))
-        return self._chain(unit)
-
-    def operands(self, kernel: Kernel) -> list[Operand]:
-        return [(*self.memory.places[b], b.size, b.dtype.name) for b in kernel.call_buffers]
-
-    def _chain(self, unit: Sequence[Kernel]) -> Span:
-        scratch, (tasks, iterations, *_) = self.memory.in_scratch, unit[0].extents
-        outer = dict.fromkeys(b for kernel in unit for b in kernel.arguments if b not in scratch)
-        numbers = {buffer: number for number, buffer in enumerate(outer, 1)}
-        kernels, strides = zip(*map(one_slice, unit), strict=True)
-        slice_bytes = {
-            buffer: buffer.bytes // (tasks * iterations)
-            for steps in strides
-            for buffer, (_, per_iteration) in steps.items()
-            if buffer in outer and per_iteration * tasks * iterations == buffer.size
-        }
-        regions = regions_for(kernels, slice_bytes, self.machine)
-        table = Address(TABLES, len(self.words) * int64.itemsize)
-        self.words += len(unit), iterations, scratch[POSITION]
-        for index, (kernel, steps) in enumerate(zip(kernels, strides, strict=True)):
-            arguments = [
-                Address(0, scratch[each])
-                if each in scratch
-                else Address(
-                    numbers[each], 0, *(n * each.dtype.itemsize for n in steps[each][::-1])
-                )
-                for each in kernel.arguments
-            ]
-            for buffer, start, stop, step in regions.get(index, ()):
-                size = slice_bytes[buffer]
-                arguments += [
-                    Address(numbers[buffer], at, size, size * iterations) for at in (start, stop)
-                ]
-                arguments.append(Address(PLAIN_NUMBER, step))
-            if index in regions:
-                arguments += ENDLESS_REGION
-            self._step(self._name(kernel), task_count(kernel), arguments)
-        return self._step(CHAIN, tasks, [table, *self._placed(list(outer))])
-
-    def _step(self, name: str, tasks: int, arguments: Sequence[Address]) -> Span:
-        start = len(self.words)
-        self.functions.append((start, name))
-        self.words += 0, tasks, len(arguments), 0, *(word for each in arguments for word in each)
-        return start, len(self.words)
-
-    def _placed(self, buffers: Sequence[Buffer]) -> list[Address]:
-        return [Address(*self.memory.places[b], b.bytes * (b in self._per_repeat)) for b in buffers]
-
-    def _name(self, kernel: Kernel) -> str:
-        code = kernel.signature()
-        body = [(op, dtype.char, args, attribute) for op, dtype, args, attribute in code.body]
-        shape = code.extents, code.reduced, code.blocks, bool(code.chain and code.matmul)
-        name = jit.name_of(f"{shape} {body}", self.machine)
-        self.kernels.setdefault(name, code)
-        return name
 
 
 @contextmanager
@@ -192,6 +99,10 @@ def _collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def _operands(call: Kernel, memory: MemoryPlan) -> list[Operand]:
+    return [(*memory.places[each], each.size, each.dtype.name) for each in call.call_buffers]
 
 
 def _operation(node: Node) -> Hashable:
@@ -208,6 +119,7 @@ def _described(graph: Graph) -> list[Any]:
             node.primitive,
             [indices[operand] for operand in node.inputs],
             node.params,
+            _described(node.params["loop"].body) if node.primitive is run_loop else None,
             None if node.constant is None else sha256(node.constant.tobytes()).hexdigest(),
         )
         for node in graph.nodes
@@ -219,5 +131,5 @@ def _described(graph: Graph) -> list[Any]:
     return [
         nodes,
         variables,
-        [[indices[node] for node in part] for part in (graph.inputs, graph.outputs)],
+        [[indices.get(node) for node in part] for part in (graph.inputs, graph.outputs)],
     ]

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from mstrain.backends.cpu.runtime import driver, jit
-from mstrain.backends.cpu.runtime.executable import CHAIN, Executable, Operand
+from mstrain.backends.cpu.runtime.executable import Executable, Operand
+from mstrain.backends.cpu.runtime.tables import CHAIN, SHARED
 from mstrain.backends.cpu.runtime.thread_pool import native, workers
 from mstrain.backends.cpu.schedule.buffers import ARENA
 from mstrain.core.dispatch import External
@@ -33,12 +34,14 @@ class CpuProgram:
     ) -> None:
         self._executable, self._workers = executable._replace(code={}), workers(threads)
         self._words = np.array(executable.words, int64)
+        chain = driver.emit_timed_chain if timed else driver.emit_chain
         for word, name in executable.functions:
-            self._words[word] = (
-                native(driver.emit_timed_chain if timed else driver.emit_chain)
-                if name == CHAIN
-                else jit.address(name, executable.code[name])
-            )
+            if name in executable.code:
+                self._words[word] = jit.address(name, executable.code[name])
+            elif name == SHARED:
+                self._words[word] = self._workers.address
+            else:
+                self._words[word] = native(chain if name == CHAIN else driver.emit_loop)
         constants = [
             np.frombuffer(each, uint8)
             if isinstance(each, bytes)
@@ -123,8 +126,10 @@ class CpuProgram:
 
     def _shares(self) -> Iterable[Array]:
         steps = iter(word for word, _ in self._executable.functions)
+        chains = {word for word, name in self._executable.functions if name == CHAIN}
         for unit in self._executable.units:
             members = list(iter(steps.__next__, unit[0])) if unit else []
+            members = members if unit and unit[0] in chains else []
             clocks = self._words[np.array(members, int64) + driver.StepWord.NANOSECONDS]
             yield clocks / clocks.sum() if members else np.ones(1)
 

@@ -34,13 +34,16 @@ class Workers:
         self.threads = threads
         self._run = _Run(native(driver.emit_run))
         self._shared = aligned_empty((Shared.FIRST_THREAD + threads * LINE,), int64)
-        self._address = ctypes.c_void_p(self._shared.ctypes.data)
+        self.address: int = self._shared.ctypes.data
+        """Of the block that the threads share."""
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
     def bound(self, table: Array) -> Callable[[tuple[Array, ...], int], None]:
         """A function that repeats the table of steps on some arrays. Hold `busy` to call it."""
-        return partial(self._run, self._address, table.ctypes.data_as(ctypes.c_void_p))
+        return partial(
+            self._run, ctypes.c_void_p(self.address), table.ctypes.data_as(ctypes.c_void_p)
+        )
 
     def _start(self) -> None:
         self.busy, shared = threading.RLock(), self._shared

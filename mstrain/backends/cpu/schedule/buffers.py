@@ -11,9 +11,10 @@ from mstrain.backends.cpu.schedule.kernel_slicing import POSITION, one_slice
 from mstrain.backends.cpu.target import CpuTarget
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.arena import Arena
+from mstrain.compiler.kernels.loops import LoopKernel
 from mstrain.compiler.kernels.order import in_units
 from mstrain.compiler.plan import Plan
-from mstrain.core.dtypes import int64
+from mstrain.core.dtypes import int64, uint8
 from mstrain.core.shapes import ALIGNMENT, round_up
 
 ARENA, TABLES, FIRST_EXTERNAL = range(3)
@@ -31,14 +32,23 @@ class MemoryPlan:
         self.places = {buffer: (n, 0) for n, buffer in enumerate(plan.external, FIRST_EXTERNAL)}
         """Each buffer's location, as (index of the array, byte offset)."""
         self.in_scratch = {POSITION: 0}
+        self.bodies: dict[Kernel, tuple[MemoryPlan, Buffer]] = {}
+        """For each loop, its body's memory, and the buffer that holds that arena for all parts."""
         arguments = [dict.fromkeys(b for k in unit for b in k.arguments) for unit in self.units]
+        for (kernel, *_), buffers in zip(self.units, arguments, strict=True):
+            if isinstance(kernel, LoopKernel):
+                body = MemoryPlan(kernel.plan, target.for_body(kernel.loop))
+                self.bodies[kernel] = body, Buffer(body.arena_bytes * kernel.loop.parts, uint8)
+                buffers[self.bodies[kernel][1]] = None
         users = Counter(buffer for buffers in arguments for buffer in buffers)
         private = {b for b, count in users.items() if count == 1 and b not in self.places}
         needs = [self._fill_scratch(unit, private, target) for unit in self.units]
         self.in_scratch[POSITION] = round_up(max(needs, default=0), ALIGNMENT)
         self.scratch_bytes = self.in_scratch[POSITION] + ALIGNMENT
         self.arguments_at = self.scratch_bytes * target.threads
-        most = 1 + max(map(len, arguments), default=0)
+        # A loop takes two tables and its body's arena, and may take a buffer more than once.
+        counts = [*map(len, arguments), *(len(each.call_buffers) for each in self.bodies)]
+        most = 3 + max(counts, default=0)
         start = self.arguments_at + round_up(most * int64.itemsize, ALIGNMENT)
         uses = [
             [each for each in buffers if each not in self.places and each not in self.in_scratch]
@@ -46,10 +56,12 @@ class MemoryPlan:
         ]
         arena = Arena(uses, ALIGNMENT)
         self.places |= {buffer: (ARENA, start + at) for buffer, at in arena.offsets.items()}
-        self.arena_bytes = start + arena.bytes
+        self.arena_bytes: int = start + arena.bytes
 
     def _fill_scratch(self, unit: Sequence[Kernel], private: set[Buffer], target: CpuTarget) -> int:
         """Place a chain's own buffers after what its matmuls need. Returns the bytes used."""
+        if unit[0] in self.bodies:
+            return self.bodies[unit[0]][0].scratch_bytes
         if not unit[0].chain:
             return scratch_bytes(unit[0], target.machine)
         needs = (scratch_bytes(one_slice(k)[0], target.machine) for k in unit if k.matmul)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import count, islice
 from typing import Any, TypeAlias
 
 from mstrain.backends.gpu.codegen.emit import launch_of
@@ -15,6 +16,7 @@ from mstrain.backends.gpu.schedule.launch_grouping import grouped
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.arena import Arena
+from mstrain.compiler.kernels.loops import LoopKernel
 from mstrain.compiler.plan import Plan
 from mstrain.core.dispatch import External
 
@@ -33,8 +35,15 @@ class Executable:
         self._steps: list[tuple[Step, list[Buffer]]] = []
         self.scratch_bytes = arena.bytes
         """The arena, and after it the libraries' workspace."""
+        self.waits = False
+        """Whether a step waits for a value from the device, which a CUDA graph cannot do."""
         for kernel, *_ in groups:
-            if not kernel.call:
+            if isinstance(kernel, LoopKernel):
+                loop = LoopStep(kernel, device, target)
+                self.scratch_bytes = max(self.scratch_bytes, arena.bytes + loop.workspace_bytes)
+                self.waits |= kernel.loop.guarded or loop.body.waits
+                self._steps.append((loop, kernel.call_buffers))
+            elif not kernel.call:
                 launch, function = next(loaded)
                 step: Step = partial(_launch, device, function, launch.blocks)
                 self._steps.append((step, launch.arguments))
@@ -54,6 +63,36 @@ class Executable:
             partial(step, [addresses[buffer] for buffer in buffers], workspace)
             for step, buffers in self._steps
         ]
+
+
+class LoopStep:
+    """Launches a body's steps turn after turn. Rows are copied, as they may start unaligned."""
+
+    def __init__(self, kernel: LoopKernel, device: Device, target: GpuTarget) -> None:
+        self.body = Executable(kernel.plan, device, target)
+        self._device, self._loop, self._bindings = device, kernel.loop, kernel.bindings
+        self._rows = Arena([[each.inner for each in self._bindings if each.per_turn]], ALIGNMENT)
+        self.workspace_bytes = self._rows.bytes + self.body.scratch_bytes
+
+    def __call__(self, addresses: Sequence[int], workspace: int) -> None:
+        device, plan = self._device, self.body.plan
+        bound = list(zip(self._bindings, addresses, strict=True))
+        places = {binding.inner: address for binding, address in bound}
+        places |= {buffer: workspace + offset for buffer, offset in self._rows.offsets.items()}
+        steps = self.body.bound([places[x] for x in plan.external], workspace + self._rows.bytes)
+        moving = [(x, address + x.offset) for x, address in bound if x.per_turn]
+        for turn in islice(count(), self._loop.length):
+            if self._loop.guarded and not device.download(addresses[0], 1)()[0]:
+                return
+            rows = [(x.inner, start + turn * x.per_turn) for x, start in moving]
+            for buffer, row in rows:
+                if buffer in plan.inputs:
+                    device.copy(places[buffer], row, buffer.bytes)
+            for step in steps:
+                step()
+            for buffer, row in rows:
+                if buffer not in plan.inputs:
+                    device.copy(row, places[buffer], buffer.bytes)
 
 
 def arena_of(plan: Plan, groups: Sequence[Sequence[Kernel]]) -> Arena:

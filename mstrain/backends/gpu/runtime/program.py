@@ -57,7 +57,7 @@ class GpuProgram:
         with self._device.busy:
             self._receive(inputs)
             # Libraries load code and connect on their first call, which capture forbids.
-            if self._replay is None and self._ran and self._steps:
+            if self._replay is None and self._ran and self._steps and not self._executable.waits:
                 self._replay = self._device.capture(self._run)
             (self._replay or self._run)()
             self._ran = True

@@ -1,0 +1,103 @@
+"""Prepare loops for the CPU: pack their weights once, and give each thread its own samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from math import prod
+from string import ascii_letters
+
+from mstrain.backends.cpu.machine import Machine
+from mstrain.backends.cpu.rewrites.decomposition import decomposed
+from mstrain.backends.cpu.schedule import cost_model as cost
+from mstrain.backends.cpu.schedule.matmul_tiling import MOST_SCATTERED_ROWS, Tile
+from mstrain.compiler.graph.loops import BatchAxes, hoisted, with_loops
+from mstrain.compiler.graph.rewrite import rewrite
+from mstrain.core import primitives as p
+from mstrain.core.control.loop import Loop, downstream, emit
+from mstrain.core.dtypes import float32
+from mstrain.core.graph import Graph, Node
+from mstrain.core.scope import scope
+from mstrain.core.shapes import ceil_div
+from mstrain.core.tensor import Tensor
+
+FEWEST_ROWS = 8
+"""With fewer samples each, threads would wait for the weights, so they share each matmul."""
+SHARED_TURN = 8 * cost.BARRIER
+"""The cycles from which a turn is long enough to pay for barriers."""
+
+
+@dataclass(frozen=True)
+class LoopPreparer:
+    machine: Machine
+    threads: int
+
+    def prepared(self, graph: Graph) -> Graph:
+        return with_loops(with_loops(graph, self._packed), self._shared_out)
+
+    def _packed(self, loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Rewrite the body's products first, so that what they do to weights can be hoisted."""
+        if loop.length == 1:
+            return emit(loop, inputs)
+        rule = partial(self._product, loop.carries + loop.scanned, self._parts(BatchAxes.of(loop)))
+        body = rewrite(loop.body, lambda primitive: rule if primitive is p.contract else None)
+        return hoisted(replace(loop, body=body), inputs)
+
+    def _shared_out(self, loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Each thread takes all turns for its samples, with no barrier between them."""
+        batch = BatchAxes.of(loop)
+        parts = self._parts(batch)
+        return batch.in_parts(inputs, parts) if batch and parts > 1 else emit(loop, inputs)
+
+    def _parts(self, batch: BatchAxes | None) -> int:
+        if batch is None or batch.loop.guarded:
+            return 1
+        parts = max(n for n in range(1, self.threads + 1) if batch.rows % n == 0)
+        products = (node for node in batch.loop.body.nodes if node.primitive is p.contract)
+        is_short = (
+            sum(map(_multiplications, products)) / self.machine.lanes(float32) / 2 < SHARED_TURN
+        )
+        is_even = 2 * parts > self.threads and batch.rows >= FEWEST_ROWS * parts
+        return parts if is_short or is_even else 1
+
+    def _product(
+        self, changing: int, parts: int, left: Tensor, right: Tensor, *, equation: str
+    ) -> Tensor | None:
+        """Lay an invariant operand out in panels as wide as a tile, which the matmul streams."""
+        rule = decomposed(p.contract, self.machine)
+        if rule and (result := rule(left, right, equation=equation)) is not None:
+            return result
+        assert scope.trace is not None
+        varying = downstream(scope.trace.graph.nodes, scope.trace.graph.inputs[:changing])
+        labels = p.Equation.parse(equation)
+        if left.node not in varying:
+            left, right, labels = right, left, p.Equation(labels.right, labels.left, labels.result)
+        is_weight = left.node in varying and right.node not in varying
+        if not is_weight or labels.batch or labels.columns != labels.result[-1:]:
+            return None
+        sizes, summed = labels.sizes(left.shape, right.shape), labels.summed
+        rows, depth = [sizes[n] for n in labels.rows], [sizes[n] for n in summed]
+        columns = sizes[labels.columns]
+        width = self._width(ceil_div(prod(rows), parts), columns, prod(depth), left)
+        weight = right.transpose([labels.right.index(n) for n in summed + labels.columns])
+        weight = p.pad.around(weight, (0, -columns % width)).reshape(*depth, -1, width)
+        panels = weight.transpose(len(depth), *range(len(depth)), -1)
+        panel = next(each for each in ascii_letters if each not in equation)
+        own, kept = (f"{x}{labels.columns}" for x in (panel + summed, labels.rows + panel))
+        wide = p.contract(left, panels, equation=f"{labels.left},{own}->{kept}")
+        return wide.reshape(*rows, -1)[..., :columns]
+
+    def _width(self, rows: int, columns: int, depth: int, like: Tensor) -> int:
+        tiles = (
+            Tile(height, vectors, self.machine.lanes(like.dtype))
+            for height, vectors in product(range(1, MOST_SCATTERED_ROWS + 1), range(1, 5))
+            if (height + 1) * vectors < self.machine.registers
+        )
+        return min(tiles, key=lambda tile: tile.cycles(rows, columns, depth)).width
+
+
+def _multiplications(node: Node) -> int:
+    labels = p.Equation.parse(node.params["equation"])
+    return prod(labels.sizes(*(operand.shape for operand in node.inputs)).values())

@@ -1,0 +1,296 @@
+"""Recurrent layers, and the cells that take one step of each."""
+
+from collections.abc import Sequence
+from math import sqrt
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from mstrain import ops
+from mstrain.core import Parameter, Tensor, primitives, register
+from mstrain.core.autodiff import record_function
+from mstrain.core.dtypes import FLOATS, float32, widened
+from mstrain.core.scope import scope
+from mstrain.core.shapes import Spec
+from mstrain.errors import ShapeError
+from mstrain.nn.cell import Cell
+from mstrain.nn.initializers import Uniform, initializer
+from mstrain.nn.layers.shape_inference import size_along
+from mstrain.ops.arguments import below_one, choice, count, flag
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
+Nonlinearity: TypeAlias = Literal["tanh", "relu"]
+Output: TypeAlias = Literal["all", "sequence", "last"]
+State: TypeAlias = tuple[Tensor, ...]
+"""(h,), or (h, c) for an LSTM."""
+
+
+class Weights(NamedTuple):
+    weight_ih: Parameter
+    weight_hh: Parameter
+    bias_ih: Parameter | None
+    bias_hh: Parameter | None
+
+
+class Recurrence(Cell):
+    """The weights and the step that a layer and its cell have in common."""
+
+    favours_half = True
+    gates: ClassVar[int]
+    states: ClassVar[int] = 1
+    scales_hidden_bias: ClassVar[bool] = False
+
+    def __init__(self, input_size: int, hidden_size: int, has_bias: bool) -> None:
+        super().__init__()
+        self.input_size = count("input_size", input_size)
+        self.hidden_size = count("hidden_size", hidden_size)
+        self.has_bias = flag("has_bias", has_bias)
+
+    def advance(self, of_input: Tensor, of_hidden: Tensor, state: State) -> State:
+        """The next state, from the products of the input and of h with their weights."""
+        raise NotImplementedError
+
+    def extend_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}"
+
+    def _add_weights(self, inputs: int, dtype: Any, suffix: str = "") -> None:
+        rows, init = self.gates * self.hidden_size, Uniform(1 / sqrt(self.hidden_size))
+        shapes = (rows, inputs), (rows, self.hidden_size), (rows,), (rows,)
+        for name, shape in zip(Weights._fields, shapes, strict=True):
+            exists = self.has_bias or len(shape) == 2
+            value = Parameter(initializer(init, shape, dtype)) if exists else None
+            setattr(self, name + suffix, value)
+
+    def _weights(self, suffix: str = "") -> Weights:
+        return Weights(*(getattr(self, name + suffix) for name in Weights._fields))
+
+    def _of_input(self, x: Tensor, weights: Weights) -> Tensor:
+        """A layer takes this product for all steps at once."""
+        bias: Any = weights.bias_ih
+        if weights.bias_hh is not None and not self.scales_hidden_bias:
+            bias = bias + weights.bias_hh
+        return ops.dense(x, weights.weight_ih, bias)
+
+    def _step(self, of_input: Tensor, state: State, weights: Weights) -> State:
+        """Only products are taken in half precision, in which a state would stop moving."""
+        bias = weights.bias_hh if self.scales_hidden_bias else None
+        of_hidden = ops.dense(state[0], weights.weight_hh, bias)
+        with scope.changed(precision=None):
+            dtype = state[0].dtype
+            return self.advance(of_input.astype(dtype), of_hidden.astype(dtype), state)
+
+    def _state(self, given: Any, shape: tuple[int, ...], like: Tensor) -> State:
+        dtype = widened(like.dtype) if like.dtype in FLOATS else float32
+        if given is None:
+            return (ops.zeros(shape, dtype),) * self.states
+        state = tuple(given) if isinstance(given, tuple | list) else (given,)
+        if [each.shape for each in state] != [shape] * self.states:
+            wanted = "a pair (h, c), each of" if self.states == 2 else "of"
+            raise ShapeError(
+                f"{type(self).__name__} takes a state that is {wanted} shape {shape}, not"
+                f" {' and '.join(str(each.shape) for each in state)}"
+            )
+        return tuple(each.astype(dtype) for each in state)
+
+
+class _Plain(Recurrence):
+    gates = 1
+    nonlinearity: Nonlinearity
+
+    def advance(self, of_input: Tensor, of_hidden: Tensor, state: State) -> State:
+        return ((ops.tanh if self.nonlinearity == "tanh" else ops.relu)(of_input + of_hidden),)
+
+
+class _LongShortTerm(Recurrence):
+    gates, states = 4, 2
+
+    def advance(self, of_input: Tensor, of_hidden: Tensor, state: State) -> State:
+        write, keep, new, show = _gates(of_input + of_hidden, 4)
+        memory = keep.sigmoid() * state[1] + write.sigmoid() * new.tanh()
+        return show.sigmoid() * memory.tanh(), memory
+
+
+class _Gated(Recurrence):
+    gates, scales_hidden_bias = 3, True
+
+    def advance(self, of_input: Tensor, of_hidden: Tensor, state: State) -> State:
+        given, own = _gates(of_input, 3), _gates(of_hidden, 3)
+        reset, keep = (given[0] + own[0]).sigmoid(), (given[1] + own[1]).sigmoid()
+        new = (given[2] + reset * own[2]).tanh()
+        return (new + keep * (state[0] - new),)
+
+
+def _gates(x: Tensor, number: int) -> list[Tensor]:
+    """Split the last axis. The gradients are joined, which is cheaper than padding and adding."""
+
+    def joined(parts: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor]:
+        given = [ops.zeros_like(x) if g is None else g for x, g in zip(parts, seeds, strict=True)]
+        return [primitives.concat(*given, axis=1)]
+
+    width = x.shape[1] // number
+    with scope.changed(tapes=()):
+        parts = [x[:, start : start + width] for start in range(0, x.shape[1], width)]
+    return record_function([x], parts, joined)
+
+
+class RecurrentCell(Recurrence):
+    def __init__(
+        self, input_size: int, hidden_size: int, has_bias: bool = True, dtype: Any = float32
+    ) -> None:
+        super().__init__(input_size, hidden_size, has_bias)
+        self._add_weights(self.input_size, dtype)
+
+    def construct(self, x: Tensor, hx: Any = None) -> Any:
+        if x.ndim != 2:
+            raise ShapeError(f"{type(self).__name__} takes (batch, features), not {x.shape}")
+        weights = self._weights()
+        of_input = self._of_input(x, weights)
+        state = self._step(of_input, self._state(hx, (len(x), self.hidden_size), of_input), weights)
+        state = tuple(each.astype(of_input.dtype) for each in state)
+        return state if self.states == 2 else state[0]
+
+
+class RecurrentLayer(Recurrence):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        has_bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        output: Output = "all",
+    ) -> None:
+        super().__init__(input_size, hidden_size, has_bias)
+        self.num_layers = count("num_layers", num_layers)
+        self.batch_first = flag("batch_first", batch_first)
+        self.dropout = below_one("dropout", dropout)
+        self.bidirectional = flag("bidirectional", bidirectional)
+        self.output = choice("output", output, Output)
+        self._directions = ("", "_reverse")[: 1 + self.bidirectional]
+        for layer in range(self.num_layers):
+            inputs = self.hidden_size * len(self._directions) if layer else self.input_size
+            for direction in self._directions:
+                self._add_weights(inputs, float32, f"_l{layer}{direction}")
+
+    @classmethod
+    def infer_arguments(cls, *input_specs: Spec) -> dict[str, Any]:
+        """A config's tensors have the batch first, and its next cell takes all of the outputs."""
+        size = size_along(-1, cls, input_specs[0])
+        return {"input_size": size, "batch_first": True, "output": "sequence"}
+
+    def construct(self, x: Tensor, hx: Any = None, seq_length: Tensor | None = None) -> Any:
+        if x.ndim != 3:
+            axes = "batch, steps" if self.batch_first else "steps, batch"
+            raise ShapeError(f"{type(self).__name__} takes ({axes}, features), not {x.shape}")
+        if seq_length is None and isinstance(hx, Tensor) and hx.dtype not in FLOATS:
+            hx, seq_length = None, hx  # a config gives its inputs by position
+        x = x.swapaxes(0, 1) if self.batch_first else x
+        is_real = None if seq_length is None else self._real_steps(seq_length, *x.shape[:2])
+        x = x if is_real is None else ops.where(is_real, x, 0)
+        shape = self.num_layers * len(self._directions), x.shape[1], self.hidden_size
+        starts, ends = self._state(hx, shape, x), list[State]()
+        for layer in range(self.num_layers):
+            x, sequences = ops.dropout(x, self.dropout, self.training) if layer else x, []
+            for direction in self._directions:
+                start = tuple(each[len(ends)] for each in starts)
+                end, sequence = self._run(x, start, is_real, f"_l{layer}{direction}")
+                ends.append(tuple(each.astype(sequence.dtype) for each in end))
+                sequences.append(sequence)
+            x = ops.concat(sequences, -1) if self.bidirectional else sequences[0]
+        if self.output == "last":
+            return ops.concat([end[0] for end in ends[-len(self._directions) :]], -1)
+        x = x.swapaxes(0, 1) if self.batch_first else x
+        if self.output == "sequence":
+            return x
+        state = tuple(map(ops.stack, zip(*ends, strict=True)))
+        return x, state if self.states == 2 else state[0]
+
+    def _run(
+        self, x: Tensor, start: State, is_real: Tensor | None, suffix: str
+    ) -> tuple[State, Tensor]:
+        weights = self._weights(suffix)
+
+        def turn(state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+            of_input, is_real = row
+            new = self._step(of_input, state, weights)
+            with scope.changed(precision=None):
+                shown = new[0] if is_real is None else ops.where(is_real, new[0], 0)
+                if is_real is not None:
+                    new = tuple(ops.where(is_real, *pair) for pair in zip(new, state, strict=True))
+            return new, shown.astype(of_input.dtype)
+
+        rows = self._of_input(x, weights), is_real
+        start = tuple(each.astype(widened(rows[0].dtype)) for each in start)
+        return ops.scan(turn, start, rows, reverse=suffix.endswith("_reverse"))
+
+    def _real_steps(self, lengths: Tensor, steps: int, batch: int) -> Tensor:
+        if lengths.dtype not in FLOATS and lengths.shape == (batch, steps):
+            return (lengths != 0).T.expand_dims(-1)
+        if lengths.dtype in FLOATS or lengths.shape != (batch,):
+            raise ShapeError(
+                f"seq_length takes {batch} whole numbers, or a mask of shape {(batch, steps)}, not"
+                f" {lengths.dtype} of shape {lengths.shape}"
+            )
+        return ops.arange(steps).reshape(-1, 1, 1) < lengths.reshape(-1, 1)
+
+
+@register
+class RNN(_Plain, RecurrentLayer):
+    """h = tanh or relu of (W_ih x + b_ih + W_hh h + b_hh), at each step of a sequence."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        has_bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        nonlinearity: Nonlinearity = "tanh",
+        output: Output = "all",
+    ) -> None:
+        options = num_layers, has_bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *options, output=output)
+        self.nonlinearity = choice("nonlinearity", nonlinearity, Nonlinearity)
+
+
+@register
+class LSTM(_LongShortTerm, RecurrentLayer):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997), with gates in the order i f g o.
+
+    >>> sequence, (h, c) = LSTM(3, 5, num_layers=2)(ops.ones((7, 4, 3)))
+    >>> sequence.shape, h.shape
+    ((7, 4, 5), (2, 4, 5))
+    """
+
+
+@register
+class GRU(_Gated, RecurrentLayer):
+    """Gated recurrent units (Cho et al., 2014), with gates in the order r z n."""
+
+
+class RNNCell(_Plain, RecurrentCell):
+    """One step of `RNN`: (x, h) to the next h."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        has_bias: bool = True,
+        nonlinearity: Nonlinearity = "tanh",
+        dtype: Any = float32,
+    ) -> None:
+        super().__init__(input_size, hidden_size, has_bias, dtype)
+        self.nonlinearity = choice("nonlinearity", nonlinearity, Nonlinearity)
+
+
+class LSTMCell(_LongShortTerm, RecurrentCell):
+    """One step of `LSTM`: (x, (h, c)) to the next (h, c)."""
+
+
+class GRUCell(_Gated, RecurrentCell):
+    """One step of `GRU`: (x, h) to the next h."""
