@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import product
 from math import inf, prod
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
@@ -52,20 +52,37 @@ def open_journal(folder: Path, space: Space, subject: Subject, seed: int) -> Ite
             owner.unlink()
 
 
+class _Log(JournalFileBackend):
+    """Its caller holds the lock, and a trial's nine entries do not each wait for the disk."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self._path.open("r+b") as file:
+            # A full disk or a power cut may have left a part of a line.
+            if (size := file.seek(0, os.SEEK_END)) and os.pread(
+                file.fileno(), 1, size - 1
+            ) != b"\n":
+                file.truncate(file.seek(self._path.read_bytes().rfind(b"\n") + 1))
+            file.write("".join(f"{json.dumps(each)}\n" for each in logs).encode())
+
+
 class Journal:
     def __init__(self, folder: Path, space: Space, subject: Subject, seed: int, owner: str) -> None:
         self._folder, self._space, self._seed, self._owner = folder, space, seed, owner
         self._distributions = {key: _distribution(each) for key, each in space.items()}
         # Optuna's own lock outlives a killed process, and then holds the others up.
         self._lock = FileLock(folder / LOCKS / "journal", poll_interval=0.002)
-        backend = JournalFileBackend(str(folder / JOURNAL), cast(Any, self._lock))
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._study = optuna.create_study(
-            storage=JournalStorage(backend),
-            study_name="mstrain",
-            direction="maximize" if subject.higher_is_better else "minimize",
-            load_if_exists=True,
-        )
+        with self._lock:
+            self._study = optuna.create_study(
+                storage=JournalStorage(_Log(folder / JOURNAL)),
+                study_name="mstrain",
+                direction="maximize" if subject.higher_is_better else "minimize",
+                load_if_exists=True,
+            )
 
     def ask(self, most: int | None, first: Values) -> Ticket | None:
         """Take on the next trial, unless there are `most` already or all choices were tried."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from collections.abc import Sequence
@@ -91,7 +92,10 @@ class _Referee(Callback):
 
 def serve(threads: int, work: Any, *arguments: Any) -> Any:
     """The function of the worker processes. A mistake is returned, for the caller to raise."""
-    os.environ[THREADS_VARIABLE] = str(threads)
+    if gc.get_freeze_count() == 0:  # the first call
+        os.environ[THREADS_VARIABLE] = str(threads)
+        gc.set_threshold(50_000)  # tracing makes many small objects
+        gc.freeze()  # so that collecting after a trial does not walk all modules
     try:
         return work(*arguments)
     except MstrainError as error:
@@ -136,6 +140,8 @@ def attempt(entry: Entry, subject: Subject, bars: Curves, deadline: float, room:
         kind = "" if isinstance(error, MstrainError) else f"{type(error).__name__}: "
         cause = "out of memory" if isinstance(error, MemoryError) else f"{kind}{error}"
         outcome = Outcome("failed", error=cause)
+    # Cells refer to themselves, so only a collection frees the weights before the next trial.
+    gc.collect()
     outcome.seconds = perf_counter() - started
     return outcome
 

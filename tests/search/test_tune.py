@@ -122,6 +122,8 @@ def test_a_killed_search_takes_up_the_trial_that_it_was_in(config, tmp_path):
             time.sleep(0.05)
         process.kill()
     (tmp_path / "hold").unlink()
+    with (tmp_path / "search/journal.log").open("a") as file:
+        file.write('{"op_code": 5, "cut sh')
     trials = tune(path)["trials"]
     assert [(x["values"]["network.0.mood"], x["status"]) for x in trials] == [
         (mood, "complete") for mood in ("calm", "waits", "other")
