@@ -32,7 +32,7 @@ def locate(source: str) -> Path:
         if not (path / hub.WEIGHTS_FILE).is_file():
             raise UsageError(
                 f"{path} has no {hub.WEIGHTS_FILE}; for a run that has not finished,"
-                " name a file in its `checkpoints` folder"
+                " name a file in its `checkpoints` folder, and for one with folds, a fold's folder"
             )
         return path / hub.WEIGHTS_FILE
     if not path.is_file():
