@@ -3,6 +3,7 @@
 from math import inf, nan
 from typing import Literal, TypeAlias
 
+from mstrain.compiler.graph.row_masks import SHORTEST_ROW
 from mstrain.core import Tensor
 from mstrain.core.dispatch import as_float
 from mstrain.core.dtypes import FLOATS, INTEGERS, widened
@@ -162,7 +163,8 @@ def dense_log_likelihood(
     logits = _wide_logits(input, weight, bias)
     with scope.changed(precision=None):
         losses = cross_entropy(logits, target, None, ignore_index, "none", axis=-1)
-        return -losses, _without_ignored(logits, target, ignore_index, -1).argmax(-1)
+        best = _without_ignored(logits, target, ignore_index, -1).argmax(-1)
+    return -losses, best if ignore_index is None else where(target == ignore_index, 0, best)
 
 
 def _wide_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -172,7 +174,8 @@ def _wide_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _without_ignored(logits: Tensor, labels: Tensor, ignore_index: int | None, axis: int) -> Tensor:
     """Set ignored rows to zero. The compiler sees from this which rows products can skip."""
-    if ignore_index is None or labels.dtype not in INTEGERS or labels.shape == logits.shape:
+    has_indices = labels.dtype in INTEGERS and labels.shape != logits.shape
+    if ignore_index is None or not has_indices or logits.shape[axis] < SHORTEST_ROW:
         return logits
     return where(
         (as_indices(labels) != ignore_index).expand_dims(axis_of(axis, logits.ndim)), logits, 0

@@ -163,9 +163,8 @@ class Tiling:
         self.tile = min(usable, key=lambda tile: tile.cycles(self.rows, blocks[-1], matmul.k_size))
         self.is_regular = self._repeats(self.tile.rows)
         self.columns = round_up(blocks[-1], self.tile.width)
-        self.k_blocks = box(
-            [dim.extent for dim in matmul.k_dims], matmul.cached_elements // self.columns
-        )
+        terms = max(matmul.cached_elements // self.columns, SHORT_K * matmul.is_left_far)
+        self.k_blocks = box([dim.extent for dim in matmul.k_dims], terms)
         """The block size of each K dimension, chosen so that the right operand stays cached."""
         self.rounds = ceil_div(matmul.k_size, prod(self.k_blocks))
         is_whole = gcd(blocks[-1], matmul.extents[-1]) % self.tile.width == 0
