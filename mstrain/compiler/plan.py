@@ -11,6 +11,7 @@ from mstrain.compiler.graph.chunking import in_chunks
 from mstrain.compiler.graph.compounds import expanded
 from mstrain.compiler.graph.layout import Layout, choose_orders
 from mstrain.compiler.graph.narrowing import narrowed
+from mstrain.compiler.graph.rematerialization import rematerialized
 from mstrain.compiler.graph.rewrite import Rule, rewrite
 from mstrain.compiler.graph.row_masks import with_row_masks
 from mstrain.compiler.graph.simplify import simplify
@@ -103,7 +104,7 @@ def _plan(
     graph: Graph, target: Target, input_strides: Sequence[Shape] | None, is_body: bool
 ) -> Plan:
     """All that a loop's body shares with the plan around it is row-major."""
-    graph = in_chunks(narrowed(simplify(expanded(graph, target.expansion))))
+    graph = rematerialized(in_chunks(narrowed(simplify(expanded(graph, target.expansion)))))
     graph = with_row_masks(graph) if target.skips_rows else graph
     graph = rewrite(target.with_loops_prepared(graph), target.decomposition)
     views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}
