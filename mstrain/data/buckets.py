@@ -18,9 +18,9 @@ from mstrain.data.dataset import Fitted, Split
 from mstrain.data.fields import LABEL
 
 BUCKETS, MASK = "buckets", "mask"
-MOST_BUCKETS, STEP = 5, 8
-LEAST_SAVING = 20_000
-"""A further length must save this many tokens an epoch, which take about as long as compiling."""
+MOST_BUCKETS, STEP = 6, 8
+LEAST_SAVING = 3000
+"""A further length must save this many tokens an epoch, to repay its compiling in a few."""
 
 
 def fit_buckets(lengths: Array, longest: int) -> list[int]:
