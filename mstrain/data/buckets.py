@@ -51,10 +51,14 @@ def bucket_lengths(split: Split, fitted: Fitted) -> Array | None:
 
 
 def grouped(order: Array, lengths: Array, batch_size: int) -> Array:
-    """Rearrange a random order into batches of one length, or nearly, which come at random."""
+    """Rearrange a random order into batches of one length, or nearly, which come at random.
+
+    The longest goes first, so that all other lengths run in the memory of its step.
+    """
     ranked = order[lengths[order].argsort(kind="stable")]
     full = len(order) // batch_size
-    turns = order[order < full]  # itself a random order of the batches
+    shuffled = order[order < full]  # itself a random order of the batches
+    turns = shuffled[(shuffled != full - 1).argsort(kind="stable")]
     batches = ranked[: full * batch_size].reshape(full, batch_size)
     return np.concatenate([batches[turns].reshape(-1), ranked[full * batch_size :]])
 
