@@ -25,7 +25,7 @@ LEAST_SAVING = 3000
 
 def fit_buckets(lengths: Array, longest: int) -> list[int]:
     """Choose lengths one by one, each to save the most padding. The last is `longest`."""
-    rounded = np.minimum(-(-lengths // STEP) * STEP, longest)
+    rounded = np.minimum(-(-lengths.clip(1) // STEP) * STEP, longest)
     sizes, counts = np.unique(rounded, return_counts=True)
 
     def tokens(buckets: list[int]) -> int:

@@ -25,6 +25,7 @@ from mstrain.system.hub import WEIGHTS_FILE
 
 ADAPTERS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 METADATA = {"format": "pt", "producer": "mstrain"}
+_TEXT_FILES = files.CONFIG, ADAPTER_CONFIG, files.WORD_PIECES, *files.FOR_TEXT, *files.FOR_IMAGES
 _PROBLEMS = {
     "classes": "single_label_classification",
     "flags": "multi_label_classification",
@@ -54,11 +55,12 @@ def publish(opening: Opening, out: Path, adapters_only: bool) -> list[str]:
             arrays |= {f"{each}num_batches_tracked": np.zeros((), np.int64) for each in norms}
         with replacing(out / weights_file) as file:
             write_arrays(file, arrays, METADATA)
-    for name in {*files.FOR_TEXT, *files.FOR_IMAGES, files.WORD_PIECES} - texts.keys():
-        (out / name).unlink(missing_ok=True)
-    for name, text in texts.items():
-        with replacing(out / name) as file:
-            file.write(text.encode())
+    for name in _TEXT_FILES:  # and never a name from the run, which may be anybody's
+        if name in texts:
+            with replacing(out / name) as file:
+                file.write(texts[name].encode())
+        else:
+            (out / name).unlink(missing_ok=True)
     head, scale = network.head, run.data.label_scale
     if scale and isinstance(head, Classifier) and head.output.bias is None:
         return [f"This architecture's head has no bias: add {scale[0]:.9g} to its outputs"]

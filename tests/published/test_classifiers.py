@@ -211,3 +211,19 @@ def test_a_model_that_does_not_suit_the_data_is_named():
     ]:
         with pytest.raises(UsageError, match=message):
             mstrain.run(config, out="run")
+
+
+def test_folds_and_a_test_part_score_texts():
+    config = jobs.text_classifier(steps=1)
+    summary = mstrain.run(config, EAGER, "data.folds=2", "data.test_fraction=0.2", out="run")
+    assert (summary["eval"]["samples"], summary["test"]["samples"]) == (72, 18)
+    assert mstrain.load_run("run").probabilities(["rr1", ""]).shape == (2, 3)
+
+
+def test_an_export_writes_no_file_that_a_run_names():
+    mstrain.run(jobs.text_classifier(steps=1), EAGER, out="run")
+    manifest = json.loads(Path("run/run.json").read_text())
+    manifest["data"]["pretrained"]["files"]["../outside.txt"] = "text"
+    Path("run/run.json").write_text(json.dumps(manifest))
+    assert command("export", "run", "--format", "hf", "--out", "hf").exit_code == 0
+    assert not Path("outside.txt").exists()

@@ -235,3 +235,11 @@ def test_other_ways_to_compute_give_the_same_training(change):
     tolerance = 0.03 if change.startswith("amp") else 1e-4
     assert other["eval"]["loss"] == pytest.approx(plain["eval"]["loss"], rel=tolerance)
     assert other["train"]["loss"] == pytest.approx(plain["train"]["loss"], rel=tolerance)
+
+
+def test_the_other_commands_take_such_a_run():
+    Path("job.yaml").write_text(json.dumps(jobs.chat_model(steps=1, lora=2) | {"mode": "pynative"}))
+    lines = "check job.yaml", "run job.yaml --out run", "eval run", "report run --out report.html"
+    for line in (*lines, "eval run --data chats.jsonl"):
+        result = command(*line.split())
+        assert result.exit_code == 0, (line, result.stderr, result.exception)
