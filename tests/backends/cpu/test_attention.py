@@ -14,7 +14,7 @@ from mstrain.backends.cpu.runtime import jit
 from mstrain.core.dtypes import bfloat16, float32, float64
 from mstrain.core.executor import ReferenceExecutor
 from mstrain.runtime import capture
-from tests.backends.cpu.test_machines import AVX512, NEON, SSE, kernels_for
+from tests.backends.cpu.test_machines import AVX512, NEON, SSE, WIDE, kernels_for
 from tests.compiling import assert_close, compiled
 from tests.formula_checks import assert_float32_close
 
@@ -88,10 +88,12 @@ def test_scores_far_apart_neither_overflow_nor_vanish():
     assert_close(compiled(ops.attention, *arrays)[0], expected)
 
 
-@pytest.mark.skipif(not host().is_x86, reason="this processor cannot run the code")
-def test_four_lanes_compute_the_same():
+@pytest.mark.parametrize("machine", [SSE, WIDE], ids=["4 lanes", "16 lanes"])
+def test_other_widths_compute_the_same(machine):
+    if machine.triple[:3] != host().triple[:3]:
+        pytest.skip(f"this processor cannot run code for {machine.cpu}")
     sizes, options = CASES["packed, with dropout"]
-    assert_follows(options, arrays_of(*sizes), CpuExecutor(SSE, 1))
+    assert_follows(options, arrays_of(*sizes), CpuExecutor(machine, 1))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,15 @@ AVX512 = Machine(X86, "skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f", 1 << 2
 ZEN4 = Machine(X86, "znver4", f"{AVX512.features},+avx512bf16", 1 << 20)
 NEON = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 1 << 20)
 
+
+class Wide(Machine):
+    """This processor with AVX-512's lanes and registers, so that those tilings run anywhere."""
+
+    vector_bytes, registers = 64, 32
+
+
+WIDE = Wide(host().triple, host().cpu, host().features, 1 << 20)
+
 ARRAYS = normal(8, 24, 16, 16), normal(40, 24, 3, 3) / 15, normal(21, 40)
 
 
@@ -106,3 +115,24 @@ def test_bfloat16_is_multiplied_in_pairs_where_that_is_faster(machine, equation,
     (kernel,) = (each for each in kernels_for(machine, function, arrays) if each.matmul)
     assembly = jit.assembly(machine, partial(emit_kernel, kernel, machine))
     assert ("vdpbf16ps" in assembly) == (machine is ZEN4)
+
+
+def head_gradients(hidden, weight, labels):
+    return ops.grad(ops.dense_cross_entropy, (0, 1))(hidden, weight, labels)
+
+
+def test_wide_tiles_pack_halves_and_skip_rows():
+    labels = np.where(np.arange(75) // 20 % 2, -100, np.arange(75))
+    hidden, weight = normal(75, 40), normal(270, 40).astype(bfloat16) / bfloat16.type(4)
+    assert_matches_reference(head_gradients, hidden, weight, labels, executor=CpuExecutor(WIDE, 1))
+    factors = normal(90, 301).astype(bfloat16), normal(90, 70)
+    product = partial(ops.einsum, "km,kn->mn")
+    assert_matches_reference(product, *factors, executor=CpuExecutor(WIDE, 1))
+
+
+def test_products_in_pairs_skip_rows_too():
+    arrays = normal(64, 32).astype(bfloat16), normal(256, 32).astype(bfloat16), np.arange(64)
+    products = [each for each in kernels_for(ZEN4, head_gradients, arrays) if each.matmul]
+    assert [bool(kernel.mask) for kernel in products].count(True) == 2
+    for kernel in products:
+        assert "vdpbf16ps" in jit.assembly(ZEN4, partial(emit_kernel, kernel, ZEN4))
