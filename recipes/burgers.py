@@ -19,19 +19,23 @@ def exact(x, t):
 
 @mstrain.register("burgers")
 class Points(Source):
-    """Random points (x, t) to train on, and a grid with the exact solution to be judged by."""
+    """Scattered points (x, t) to train on, and a grid with the exact solution to be judged by."""
 
-    def __init__(self, samples: int = 1_024_000):
+    def __init__(self, samples: int = 3072):
         self.samples = samples
 
     def load(self, seed):
         random = np.random.default_rng(seed)
-        points = random.uniform((-1, 0), (1, 1), (self.samples, 2))
+        # Multiples of these two irrationals, modulo 1, leave no gaps as random points do.
+        multiples = np.outer(range(self.samples), (0.7548776662, 0.5698402910))
+        points = (random.random(2) + multiples) % 1 * (2, 1) - (1, 0)
         points[::4, 0] *= 0.05  # a shock forms at x = 0
         grid = np.stack(np.meshgrid(np.linspace(-1, 1, 256), np.arange(100) / 100), -1)
         grid = grid.reshape(-1, 2)
         unknown = np.zeros((self.samples, 1))
-        return Dataset(Split(points, unknown), Split(grid, exact(grid[:, :1], grid[:, 1:])))
+        return Dataset(
+            Split(points, unknown), None, test=Split(grid, exact(grid[:, :1], grid[:, 1:]))
+        )
 
 
 @mstrain.register

@@ -7,6 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from mstrain.compat import mindspore_on_demand
 from mstrain.config.located import Entry, Location
 from mstrain.core.scope import PACKAGE_FOLDER
 from mstrain.errors import MstrainError, UsageError
@@ -14,7 +15,8 @@ from mstrain.errors import MstrainError, UsageError
 
 def load_plugins(entry: Entry) -> tuple[str, ...]:
     """Load each plugin, and return names that find them from any folder."""
-    return tuple(map(_load, entry.items()))
+    with mindspore_on_demand():
+        return tuple(map(_load, entry.items()))
 
 
 def _load(entry: Entry) -> str:

@@ -1,4 +1,4 @@
-"""`tensor[key]` with NumPy's rules, in terms of slicing and gathering."""
+"""`tensor[key]` and `tensor[key] = value` with NumPy's rules, by slicing and gathering."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from mstrain.core import primitives
-from mstrain.core.dtypes import bool_, int64, promote
+from mstrain.core.dtypes import bool_, int32, int64, promote
+from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape, broadcast_shapes
-from mstrain.core.tensor import Tensor
+from mstrain.core.tensor import Operand, Tensor
 
 
 def select(x: Tensor, key: Any) -> Tensor:
@@ -42,6 +43,62 @@ def select(x: Tensor, key: Any) -> Tensor:
         x = primitives.strided_slice(x, ranges=tuple(ranges))
     x = x.reshape(shape)
     return _gather_axes(x, indices, _are_adjacent(entries)) if gathering else x
+
+
+def assigned(x: Tensor, key: Any, value: Operand) -> Tensor:
+    """Return `x` with `value` at `key`. Of several values for one place, the last wins."""
+    x, value = x.value(), Tensor(value, x.dtype)
+    with scope.changed(precision=None):
+        is_mask = isinstance(key, Tensor) and key.dtype == bool_
+        if is_mask and value.size == 1 and key.shape == x.shape[: key.ndim]:
+            mask = key.reshape(key.shape + (1,) * (x.ndim - key.ndim))
+            return primitives.where(mask, value.reshape(()), x)
+        entries = [_as_array(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+        parts = _expanded(entries, x.shape)
+        if any(isinstance(part, Tensor) for part in parts):
+            # Counted from 1, since a position outside the tensor reads as 0.
+            numbered = primitives.iota(size=x.size, dtype=int32).reshape(x.shape) + 1
+            places = select(numbered, key)
+            places = primitives.where(places > 0, places - 1, x.size)
+            return scattered(x, places, _fitted(value, places.shape))
+        ranges = tuple(
+            range(size)[part] if isinstance(part, slice) else range(size)[index(part) % size :][:1]
+            for part, size in zip((p for p in parts if p is not None), x.shape, strict=True)
+        )
+        block = _fitted(value, select(x, key).shape).reshape([len(span) for span in ranges])
+        if not block.size:
+            return x.copy()
+        inside = Tensor(True).broadcast_to(block.shape)
+        inside, block = (
+            primitives.pad(each, shape=x.shape, ranges=ranges, fill=0) for each in (inside, block)
+        )
+        return primitives.where(inside, block, x)
+
+
+def scattered(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Return `x` with `values` at the flat `places`, where the last value for a place wins."""
+    if not places.size:
+        return x.copy()
+    places = places.flatten()
+
+    def totals(terms: Tensor) -> Tensor:
+        return primitives.scatter_add(terms, places, axis=0, size=x.size)
+
+    # Only sums can be scattered, so each place finds its last writer one binary digit at a time.
+    writers = primitives.iota(size=places.size, dtype=int32) + 1
+    for digit in reversed(range(places.size.bit_length())):
+        own = (writers >> digit) & 1
+        rivals = primitives.gather(totals(own), places, axis=0)
+        writers = primitives.where((own == 0) & (rivals > 0), 0, writers)
+    writer = totals(writers).reshape(x.shape)
+    return primitives.where(writer > 0, primitives.gather(values.flatten(), writer - 1, axis=0), x)
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    """Broadcast, and allow extra leading axes of size 1."""
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value.squeeze(0)
+    return value.broadcast_to(shape)
 
 
 def _as_array(entry: Any) -> Any:

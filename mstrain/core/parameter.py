@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from mstrain.core import primitives
+from mstrain.core import indexing, primitives
 from mstrain.core.dispatch import as_tensor, record
 from mstrain.core.dtypes import Array
 from mstrain.core.scope import edits, scope
@@ -85,10 +85,11 @@ class Parameter(Tensor):
         # The copy shares nothing, so programs may keep the memory.
         return (self._peek() if scope.trace is None else self.value()).asnumpy()
 
-    def set_data(self, data: Operand) -> Parameter:
+    def set_data(self, data: Operand, slice_shape: bool = False) -> Parameter:
         """Replace the value; `data` is cast to the parameter's dtype. Works inside a graph too.
 
         No gradient passes to `data`. Later uses still count towards the parameter's own gradient.
+        The shape must be the whole parameter's, whatever `slice_shape` says.
         """
         value = Tensor(data, self.dtype) if isinstance(data, int | float) else as_tensor(data)
         if value.shape != self.shape:
@@ -106,6 +107,17 @@ class Parameter(Tensor):
         if before is not None:
             record(primitives.identity, (before,), {}, self.value())
         return self
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        self.set_data(indexing.assigned(self, key, value))
+
+    def clone(self, init: Any = "same") -> Parameter:
+        """A new parameter like this one, with its values, or "zeros", "ones" or a number."""
+        fill = {"same": self, "zeros": 0, "ones": 1}.get(init, init)
+        if not isinstance(fill, Tensor | int | float):
+            raise UsageError(f'init must be "same", "zeros", "ones" or a number, not {init!r}')
+        values = Tensor(fill, self.dtype).broadcast_to(self.shape)
+        return Parameter(values, self.name, self.requires_grad)
 
     def resident_buffer(
         self, key: Hashable, place: Callable[[Array], Held], fetch: Callable[[Held], Array]
@@ -166,6 +178,13 @@ class ParameterTuple(tuple[Parameter, ...]):
         for item in self:
             if not isinstance(item, Parameter):
                 raise UsageError(f"a ParameterTuple holds parameters, not {type(item).__name__}")
+
+    def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
+        """Clone each parameter, under the name `prefix.name`."""
+        clones = ParameterTuple(each.clone(init) for each in self)
+        for each in clones:
+            each.name = f"{prefix}.{each.name}"
+        return clones
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
+from inspect import isfunction
 from pkgutil import iter_modules
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from mstrain.errors import UsageError
 
@@ -13,9 +14,9 @@ KINDS = ("cell", "loss", "optimizer", "schedule", "source", "augmentation", "tas
 RESERVED = "sequential", "none"
 """Words that mean something else where a config names a type."""
 
-Class = TypeVar("Class", bound=type)
+Class = TypeVar("Class", bound=Callable[..., Any])
 
-_types: defaultdict[str, dict[str, tuple[str, type]]] = defaultdict(dict)
+_types: defaultdict[str, dict[str, tuple[str, Any]]] = defaultdict(dict)
 
 
 @overload
@@ -26,7 +27,7 @@ def register(target: Class | str, /) -> Class | Callable[[Class], Class]:
     """Make a class a config type: `@register`, or `@register("name")` for another name.
 
     Its base class says, in `registry_kind`, what kind of type it is. Its constructor's
-    arguments become its config keys.
+    arguments become its config keys. A function that returns a cell serves as well.
     """
     if isinstance(target, str):
         return lambda cls: _add(target, cls)
@@ -34,7 +35,7 @@ def register(target: Class | str, /) -> Class | Callable[[Class], Class]:
 
 
 def _add(name: str, cls: Class) -> Class:
-    kind = getattr(cls, "registry_kind", None)
+    kind = "cell" if isfunction(cls) else getattr(cls, "registry_kind", None)
     if kind not in KINDS:
         raise UsageError(f"cannot register {name}: derive it from one of {', '.join(KINDS)}")
     taken = lookup(kind, name)
@@ -49,7 +50,7 @@ def _add(name: str, cls: Class) -> Class:
     return cls
 
 
-def _definition(cls: type) -> tuple[str, str]:
+def _definition(cls: Callable[..., Any]) -> tuple[str, str]:
     return getattr(sys.modules.get(cls.__module__), "__file__", cls.__module__), cls.__qualname__
 
 

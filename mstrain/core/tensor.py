@@ -1,4 +1,4 @@
-"""The immutable tensor, with its operators and methods."""
+"""The tensor, with its operators and its commonest methods. `ops.methods` adds the others."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
+from mstrain.core.assignment import is_computed_in, substitute
 from mstrain.core.dtypes import (
     FLOATS,
     Array,
@@ -22,7 +23,7 @@ from mstrain.core.dtypes import (
 )
 from mstrain.core.executor import DLPACK_HOST, DeviceArray, active, imported
 from mstrain.core.graph import Node
-from mstrain.core.scope import escaped_error, scope, user_line
+from mstrain.core.scope import edits, escaped_error, scope, user_line
 from mstrain.core.shapes import Axes, Shape, Spec, axes_of, axis_of
 from mstrain.errors import ShapeError, TraceError, UsageError
 
@@ -30,11 +31,12 @@ Operand: TypeAlias = "Tensor | Array | np.generic | bool | int | float | Sequenc
 
 
 class Tensor:
-    """An n-dimensional array that never changes.
+    """An n-dimensional array whose memory never changes. `x[key] = y` gives `x` new memory.
 
     NumPy arrays keep their dtype and are copied. Python floats give float32 and ints int64.
     A list of tensors is stacked, and gradients pass through.
     The arrays of CuPy, PyTorch and others are copied through DLPack, within the GPU if they can.
+    In place of data it takes a `shape`, with an initializer as `init` or for `Cell.set_inputs`.
 
     >>> (Tensor([[1.0, 2.0], [3.0, 4.0]]) * 2).sum(0).asnumpy()
     array([ 8., 12.], dtype=float32)
@@ -46,11 +48,35 @@ class Tensor:
     """Set, in place of values, on the tensors of a function that is being traced."""
     is_feature = False
     """Whether a product, convolution or embedding went into it. If not, it may be raw data."""
+    version = 0
+    """Counts the assignments to its items."""
     _array: Array | DeviceArray
+    _is_slice = False
+    _made_in: object = None
+    """The trace during which it was made from data."""
 
     __array_ufunc__ = None  # makes `ndarray + tensor` call our reflected operator
 
-    def __init__(self, input_data: Operand, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        input_data: Operand | None = None,
+        dtype: Any = None,
+        shape: Sequence[int | None] | None = None,
+        init: Any = None,
+        const_arg: bool = False,
+    ) -> None:
+        if input_data is None or shape is not None or init is not None:
+            if input_data is not None or shape is None:
+                raise UsageError("a Tensor takes either data, or a shape and perhaps an `init`")
+            dtype = float32 if dtype is None else dtype
+            sizes = _integers(([-1 if size is None else size for size in shape],))
+            if init is None:
+                self.__class__ = Placeholder
+                self.shape, self.dtype, self.node = sizes, as_dtype(dtype), None
+                return
+            input_data = init.draw(sizes)
+        if scope.trace is not None:
+            self._made_in = scope.trace
         is_foreign = not isinstance(input_data, Tensor | np.ndarray | np.generic)
         if is_foreign and hasattr(input_data, "__dlpack__"):
             input_data = Tensor.wrap(imported(input_data))
@@ -281,7 +307,7 @@ class Tensor:
 
     # Elementwise methods
 
-    def astype(self, dtype: Any) -> Tensor:
+    def astype(self, dtype: Any, copy: bool = True) -> Tensor:
         if dtype is self.dtype or (dtype := as_dtype(dtype)) == self.dtype:
             return self.value()
         return primitives.cast(self, dtype=dtype)
@@ -328,13 +354,43 @@ class Tensor:
     # Movement
 
     def __getitem__(self, key: Any) -> Tensor:
-        return indexing.select(self.value(), key)
+        part = indexing.select(whole := self.value(), key)
+        if part is not whole:
+            part._is_slice = True
+        return part
 
-    def __setitem__(self, key: Any, value: Operand) -> NoReturn:
-        raise TypeError(
-            "a tensor never changes; make a new one with ops.where or ops.concat,"
-            " or give a Parameter new values with set_data"
-        )
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        """Give this tensor new values. Whatever was computed from it keeps the old ones."""
+        self._check_assignable()
+        changed = indexing.assigned(self, key, value)
+        earlier = object.__new__(Tensor)
+        vars(earlier).update(vars(self))
+        for tape in scope.tapes:
+            substitute(tape, self, earlier)
+        self.node, self.version = changed.node, self.version + 1
+        if changed.node is None:
+            self._array = changed._array
+            edits.count += 1  # a graph may hold the old values as a constant
+        if changed is not self:
+            dispatch.record(primitives.identity, (changed,), {}, self)
+
+    def _check_assignable(self) -> None:
+        if self._is_slice or type(self) is not Tensor:
+            raise UsageError(
+                f"{user_line()}: this assigns into a part of another tensor, which would not"
+                " change; write x[i, j] = y in place of x[i][j] = y, or assign into a copy()"
+            )
+        if (trace := scope.trace) is not None and not (
+            self._made_in is trace or is_computed_in(trace, self)
+        ):
+            raise TraceError(
+                f"{user_line()}: this assigns into an argument, or a tensor that outlives the call,"
+                " which a graph would not repeat. Assign into a copy(), or make it a Parameter"
+            )
+
+    def copy(self) -> Tensor:
+        """A tensor of its own, to assign into. Gradients pass through."""
+        return Tensor(self)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -454,6 +510,18 @@ class Tensor:
 
     def all(self, axis: Axes = None, keep_dims: bool = False) -> Tensor:
         return self.astype(bool_).min(axis=axis, keepdims=keep_dims)
+
+
+class Placeholder(Tensor):
+    """A shape and a dtype without values. An axis of -1 may have any size."""
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype})"
+
+    def value(self) -> NoReturn:
+        raise UsageError(f"{self!r} has no values: it is for set_inputs. Give it data or an `init`")
+
+    array = resident = value
 
 
 class _Extremes(Tensor):

@@ -56,6 +56,7 @@ def match(
     parameters = network.parameters_dict()
     own, stored = ("", "") if strict else _prefixes(parameters, arrays)
     keys = {name: stored + name.removeprefix(own) for name in parameters}
+    keys |= _appended(network, keys, arrays)
     values = {parameters[name]: arrays[key] for name, key in keys.items() if key in arrays}
     values = moved_by_name(network, values, axes)
     reset, notes = ([], []) if strict else _resized_head(network, values)
@@ -80,6 +81,31 @@ def is_training_state(name: str) -> bool:
 def listed(names: Collection[str]) -> str:
     shown = ", ".join(f"`{name}`" for name in list(names)[:MOST_LISTED])
     return shown if len(names) <= MOST_LISTED else f"{shown} and {len(names) - MOST_LISTED:,} more"
+
+
+def _appended(network: nn.Cell, keys: Mapping[str, str], stored: Collection[str]) -> dict[str, str]:
+    """Find the parameters that MindSpore stored without the name of their list.
+
+    It does so for a cell that is appended to a list which is already the network's attribute.
+    Later cells get the start of the first one's name in front, up to its position's last mention.
+    """
+    free = {key for key in stored if not is_training_state(key)} - set(keys.values())
+    short: dict[str, str] = {}
+    for name, cells in network.name_cells().items():
+        if not isinstance(cells, nn.CellList):
+            continue
+        heads = [""]
+        for position, cell in cells.name_cells().items():
+            paths = [path for path, _ in cell.parameters_and_names(position)]
+            for head in heads:
+                if all(keys.get(f"{name}.{x}") not in stored and head + x in free for x in paths):
+                    short |= {f"{name}.{path}": head + path for path in paths}
+                    break
+            if paths and len(heads) == 1:
+                splits = _prefix_splits(paths[:1])
+                heads = [head for head, rest in splits if rest.startswith(f"{position}.")][::-1]
+    claims = Counter(short.values())
+    return {name: key for name, key in short.items() if claims[key] == 1}
 
 
 def _prefixes(wanted: Collection[str], stored: Collection[str]) -> tuple[str, str]:

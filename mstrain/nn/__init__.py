@@ -6,6 +6,7 @@ from mstrain.nn.layers import *
 from mstrain.nn.loss_scale import *
 from mstrain.nn.losses import *
 from mstrain.nn.optimizers import *
+from mstrain.nn.rate_cells import *
 from mstrain.nn.rate_lists import *
 from mstrain.nn.schedules import *
 from mstrain.nn.training import *

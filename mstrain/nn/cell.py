@@ -11,13 +11,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from mstrain.compiler.sharding.strategy import Strategy, as_strategy
-from mstrain.core import Parameter, ParameterTuple, Tensor
+from mstrain.core import Parameter, ParameterTuple, Tensor, bfloat16, float16, float32
 from mstrain.core.control.recomputation import recomputed
 from mstrain.core.dtypes import FLOATS, Array, DType, as_dtype
 from mstrain.core.graph import Origin
 from mstrain.core.scope import Precision, scope
 from mstrain.core.shapes import Spec
-from mstrain.errors import UsageError
+from mstrain.errors import ShapeError, UsageError
 from mstrain.nn import members
 from mstrain.nn.custom_gradient import call_with_bprop
 from mstrain.ops.arguments import flag
@@ -28,6 +28,8 @@ from mstrain.runtime.graph_cache import GraphCache
 from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, tensors_in
 
 __all__ = ["Cell"]
+
+PRECISION_FLAGS = {"fp16": float16, "bf16": bfloat16, "fp32": float32}
 
 
 class Casting(NamedTuple):
@@ -101,6 +103,7 @@ class Cell(Observed):
     _owns_containers = True
     _recomputes = False
     _shard_strategy: Strategy | None = None
+    _declared_inputs: tuple[Any, ...] | None = None
     _auto_prefix: bool
     _path: str
     _members: tuple[tuple[str, members.Member | None], ...]
@@ -155,6 +158,8 @@ class Cell(Observed):
     def _evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not {Tensor}.issuperset(map(type, args)):
             args, kwargs = as_arguments((args, kwargs))
+        if self._declared_inputs is not None:
+            self._check_inputs(args)
         origin, precision, casting = scope.origin, scope.precision, self.casting
         source = self.source
         scope.origin = Origin(
@@ -206,6 +211,28 @@ class Cell(Observed):
         outputs = iter(recomputed(flat, given, self.get_parameters()))
         return map_tensors(lambda _: next(outputs), result)
 
+    def set_inputs(self, *inputs: Any) -> None:
+        """Declare the inputs, as in `Tensor(shape=[None, 3], dtype=float32)`, and refuse others.
+
+        Each size that comes for a free axis gets a graph of its own.
+        """
+        self._declared_inputs = inputs
+
+    def get_inputs(self) -> tuple[Any, ...] | None:
+        return self._declared_inputs
+
+    def _check_inputs(self, args: tuple[Any, ...]) -> None:
+        for declared, given in zip(self._declared_inputs or (), args, strict=False):
+            if not isinstance(declared, Tensor) or not isinstance(given, Tensor):
+                continue
+            sizes = zip(declared.shape, given.shape, strict=False)
+            alike = (declared.ndim, declared.dtype) == (given.ndim, given.dtype)
+            if not alike or any(wanted not in (-1, size) for wanted, size in sizes):
+                raise ShapeError(
+                    f"set_inputs declared {declared.dtype} of shape {declared.shape} for"
+                    f" {self._described()}, which got {given.dtype} of shape {given.shape}"
+                )
+
     def shard(self, in_strategy: Sequence[Sequence[int]] | None) -> Self:
         """Say into how many slices semi_auto_parallel cuts each axis of each tensor input.
 
@@ -244,6 +271,33 @@ class Cell(Observed):
             cell.casting = Casting(everything_in(dtype), explicit=True)
         return self
 
+    apply: Callable[..., Any]  # optimizers have a method of this name, for their formulas
+
+    def apply(self, fn: Callable[[Cell], object]) -> Self:  # type: ignore[no-redef]
+        """Call `fn` on each descendant, children first, and then on the cell."""
+        for child in self.cells():
+            Cell.apply(child, fn)
+        fn(self)
+        return self
+
+    def add_flags(self, **flags: Any) -> Self:
+        """Set attributes. `fp16`, `bf16` and `fp32` also mark the cell as `to_float` does."""
+        for name, value in flags.items():
+            setattr(self, name, value)
+            if value and name in PRECISION_FLAGS:
+                self.casting = Casting(everything_in(PRECISION_FLAGS[name]), explicit=True)
+        return self
+
+    def add_flags_recursive(self, **flags: Any) -> Self:
+        Cell.apply(self, lambda cell: cell.add_flags(**flags))
+        return self
+
+    def set_grad(self, requires_grad: bool = True) -> Self:
+        """Do nothing: MindSpore needs this preparation, and mstrain does not."""
+        return self
+
+    init_parameters_data = set_auto_parallel = set_grad
+
     # Members
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -276,6 +330,19 @@ class Cell(Observed):
                 f"{type(self).__name__} uses the name {child_name!r} itself; choose another"
             )
         setattr(self, child_name, child_cell)
+
+    def insert_param_to_cell(self, param_name: str, param: Parameter) -> None:
+        setattr(self, param_name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Keep state that is not trained. Checkpoints hold it if it is `persistent`."""
+        is_stored = persistent and tensor is not None
+        setattr(self, name, Parameter(tensor, requires_grad=False) if is_stored else tensor)  # type: ignore[arg-type]
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        """Rename the parameters to `prefix` and their attribute paths."""
+        for path, parameter in self.parameters_and_names(expand=recurse):
+            parameter.name = prefix + path
 
     def _forget(self, name: str) -> None:
         if name in dict(self._members):

@@ -6,7 +6,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod, sqrt
 from statistics import NormalDist
 from typing import Any, Literal, TypeAlias
@@ -22,7 +22,9 @@ from mstrain.nn.weight_budget import only_measured
 from mstrain.ops.arguments import choice, flag, positive
 
 Fan: TypeAlias = Literal["fan_in", "fan_out"]
-Nonlinearity: TypeAlias = Literal["linear", "sigmoid", "tanh", "relu", "leaky_relu"]
+Nonlinearity: TypeAlias = Literal[
+    "linear", "conv1d", "conv2d", "conv3d", "sigmoid", "tanh", "relu", "leaky_relu"
+]
 InitializerName: TypeAlias = Literal[
     "zeros",
     "ones",
@@ -55,6 +57,25 @@ class Constant(Initializer):
 
     def draw(self, shape: Shape) -> Array:
         return np.full(shape, self.value)
+
+
+@dataclass(frozen=True)
+class Zero(Constant):
+    value: float = field(default=0.0, init=False)
+
+
+@dataclass(frozen=True)
+class One(Constant):
+    value: float = field(default=1.0, init=False)
+
+
+class Identity(Initializer):
+    """A matrix with ones on its diagonal."""
+
+    def draw(self, shape: Shape) -> Array:
+        if len(shape) != 2:
+            raise ShapeError(f"Identity needs a matrix, not shape {shape}")
+        return np.eye(*shape)
 
 
 @dataclass(frozen=True)
@@ -124,7 +145,15 @@ class HeNormal(Initializer):
     nonlinearity: Nonlinearity = "leaky_relu"
 
     def sigma(self, shape: Shape) -> float:
-        gains = {"linear": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": sqrt(2)}
+        gains = {
+            "linear": 1,
+            "conv1d": 1,
+            "conv2d": 1,
+            "conv3d": 1,
+            "sigmoid": 1,
+            "tanh": 5 / 3,
+            "relu": sqrt(2),
+        }
         gains["leaky_relu"] = sqrt(2 / (1 + self.negative_slope**2))
         gain = gains[choice("nonlinearity", self.nonlinearity, Nonlinearity)]
         return gain / sqrt(_fans(shape)[choice("mode", self.mode, Fan)])
@@ -168,16 +197,23 @@ BY_NAME: dict[InitializerName, Callable[[], Initializer]] = {
 }
 
 
-def initializer(init: Init, shape: int | Sequence[int], dtype: Any = float32) -> Tensor:
+def initializer(
+    init: Init, shape: int | Sequence[int] | None = None, dtype: Any = float32
+) -> Tensor:
     """A tensor of `shape` from an initializer, its name, a number or ready values."""
     if isinstance(init, bool):
         raise UsageError(f"{init} is not an initializer; give has_bias and the like by keyword")
+    if shape is None:
+        if not isinstance(init, Tensor):
+            raise UsageError("initializer needs a shape, unless it is given a tensor")
+        shape = init.shape
     shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if only_measured(prod(shape) * as_dtype(dtype).itemsize):
         return Tensor.wrap(np.broadcast_to(np.zeros((), as_dtype(dtype)), shape))
     if isinstance(init, str):
         # MindSpore's programs also spell "he_normal" as "HeNormal".
         spellings = {name.replace("_", ""): name for name in BY_NAME}
+        spellings |= {"zero": "zeros", "one": "ones"}
         init = BY_NAME[
             choice("an initializer", spellings.get(init.lower(), init), InitializerName)
         ]()

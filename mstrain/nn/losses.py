@@ -16,6 +16,7 @@ __all__ = [
     "CrossEntropyLoss",
     "L1Loss",
     "LossBase",
+    "MAELoss",
     "MSELoss",
     "SmoothL1Loss",
     "SoftmaxCrossEntropyWithLogits",
@@ -33,8 +34,8 @@ class LossBase(Cell):
         super().__init__()
         self.reduction: Reduction = choice("reduction", reduction, Reduction)
 
-    def get_loss(self, losses: Tensor) -> Tensor:
-        return reduced(losses, self.reduction)
+    def get_loss(self, losses: Tensor, weights: Tensor | float | None = None) -> Tensor:
+        return reduced(losses if weights is None else losses * weights, self.reduction)
 
     def class_axis(self, logits: Shape, labels: Shape) -> int:
         """The axis of the output that holds the classes, if the loss takes any."""
@@ -173,3 +174,6 @@ def _weights(name: str, values: float | list[float] | Tensor | None) -> Tensor |
     if not (weights.array() >= 0).all():
         raise UsageError(f"{name} must not be negative, as in {weights.tolist()}")
     return weights
+
+
+MAELoss = L1Loss

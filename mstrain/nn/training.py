@@ -16,6 +16,7 @@ from mstrain.nn.losses import share_of
 from mstrain.nn.optimizers import Optimizer
 from mstrain.ops.arguments import count, positive
 from mstrain.ops.gradients import Gradient
+from mstrain.ops.reductions import clip_by_global_norm
 
 __all__ = ["TrainOneStepCell", "TrainOneStepWithLossScaleCell", "WithLossCell"]
 
@@ -109,7 +110,8 @@ class TrainOneStepCell(Cell):
     def _update(self, gradients: Sequence[Tensor]) -> None:
         if self.clip_norm is not None:
             with scope.changed(precision=None):
-                gradients = _clipped(gradients, self.clip_norm * self.optimizer.loss_scale)
+                limit = self.clip_norm * self.optimizer.loss_scale
+                gradients = clip_by_global_norm(gradients, limit)
         self.optimizer(gradients)
         if self.after_update is not None:
             self.after_update()
@@ -153,7 +155,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
             with scope.changed(precision=None):
                 inverse = 1 / scale
                 gradients = [gradient * inverse for gradient in scaled]
-                overflow = _any_not_finite(gradients)
+                overflow = any_not_finite(gradients)
             self._update(gradients)
         if self.skip_overflow:
             _undo_if(overflow, before)
@@ -171,13 +173,7 @@ def _micro_batch_rows(inputs: Sequence[Any], runs: int) -> Iterator[range]:
         yield range(run * rows // runs, (run + 1) * rows // runs)
 
 
-def _clipped(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
-    norm = reduce(add, [(each * each).sum() for each in gradients]).sqrt()
-    factor = limit / primitives.maximum(norm, limit)
-    return [each * factor for each in gradients]
-
-
-def _any_not_finite(tensors: Sequence[Tensor]) -> Tensor:
+def any_not_finite(tensors: Sequence[Tensor]) -> Tensor:
     # x * 0 is NaN unless x is finite, so a plain sum can neither miss one nor overflow.
     return reduce(add, [(each * 0).sum() for each in tensors]) != 0
 

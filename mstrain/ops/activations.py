@@ -8,21 +8,32 @@ from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
 from mstrain.core.primitives import stop_gradient, where
 from mstrain.core.shapes import Axes
-from mstrain.ops.arguments import choice
+from mstrain.ops.arguments import choice, divisor
 from mstrain.ops.elementwise import unary
-from mstrain.ops.special import erfc
+from mstrain.ops.movement import chunk
+from mstrain.ops.special import erfc, expm1
 
 __all__ = [
+    "celu",
     "elu",
     "gelu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
     "leaky_relu",
     "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
     "relu",
     "relu6",
+    "selu",
     "sigmoid",
     "silu",
     "softmax",
     "softplus",
+    "softsign",
     "tanh",
 ]
 
@@ -48,12 +59,7 @@ def leaky_relu(input: Tensor, alpha: float = 0.2) -> Tensor:
 def elu(input_x: Tensor, alpha: float = 1.0) -> Tensor:
     """x above zero, alpha * (exp(x) - 1) elsewhere."""
     above = input_x > 0
-    x = as_float(where(above, 0, input_x))
-    # exp(x) - 1 cancels near zero. This equal form does not, but its slope does in the tail,
-    # so the slope is taken from exp(x).
-    power = x.exp()
-    less_one = stop_gradient(tanh(x * 0.5) * (power + 1)) + (power - stop_gradient(power))
-    return where(above, input_x, alpha * less_one)
+    return where(above, input_x, alpha * expm1(where(above, 0, input_x)))
 
 
 @composite
@@ -102,3 +108,61 @@ def _at_most_zero(x: Tensor, axis: Axes) -> Tensor:
     x = as_float(x)
     # Softmax ignores a shift, so the shift needs no gradient, of any order.
     return x - stop_gradient(x.max(axis, keepdims=True))
+
+
+@composite
+def hardsigmoid(input: Tensor) -> Tensor:
+    """relu6(x + 3) / 6."""
+    return relu6(input + 3) / 6
+
+
+@composite
+def hardswish(input: Tensor) -> Tensor:
+    """x * relu6(x + 3) / 6."""
+    return input * hardsigmoid(input)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    return input.clamp(min_val, max_val)
+
+
+@composite
+def mish(x: Tensor) -> Tensor:
+    """x * tanh(softplus(x))."""
+    return x * tanh(softplus(x))
+
+
+@composite
+def selu(input_x: Tensor) -> Tensor:
+    """The self-normalizing ELU (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(input_x, 1.6732632423543772)
+
+
+@composite
+def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """alpha * elu(x / alpha)."""
+    return alpha * elu(x / alpha)
+
+
+@composite
+def softsign(x: Tensor) -> Tensor:
+    """x / (1 + |x|)."""
+    return x / (1 + abs(x))
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    return -softplus(-x)
+
+
+@composite
+def glu(x: Tensor, axis: int = -1) -> Tensor:
+    """The first half of `axis`, times the sigmoid of the second."""
+    divisor("the number of halves", 2, the_axis=x.shape[axis])
+    values, gates = chunk(x, 2, axis)
+    return values * sigmoid(gates)
+
+
+@composite
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """x above zero, and elsewhere x times its channel's weight."""
+    return where(input > 0, input, input * weight.reshape(-1, *(1,) * (input.ndim - 2)))

@@ -1,13 +1,16 @@
 """Checks on the arguments of operations, layers and optimizers. Each returns the value, tidied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 
 from mstrain.core import Tensor
 from mstrain.errors import ShapeError, UsageError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Settings take part in float32 arithmetic, where others would be 0 or infinite.
 SMALLEST_SETTING = float(np.finfo(np.float32).smallest_subnormal)
@@ -87,3 +90,26 @@ def require_axes(operation: str, x: Tensor, *axes: str) -> None:
         raise ShapeError(
             f"{operation} takes a tensor of ({', '.join(axes)}), not one of shape {x.shape}"
         )
+
+
+def accepting(**supported: Any) -> Callable[[Function], Function]:
+    """Let a function take keywords of MindSpore's, each with the one value that is supported.
+
+    `Any` in place of that value marks a keyword that cannot change the result.
+    """
+
+    def decorate(function: Function) -> Function:
+        @wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            for name in supported.keys() & kwargs.keys():
+                only(name, kwargs.pop(name), supported[name])
+            return function(*args, **kwargs)
+
+        return cast(Function, checked)
+
+    return decorate
+
+
+def only(name: str, value: Any, supported: Any) -> None:
+    if supported is not Any and value != supported:
+        raise UsageError(f"mstrain supports only {name}={supported}, not {value}")

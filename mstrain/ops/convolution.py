@@ -6,9 +6,19 @@ from mstrain.core.primitives import Geometry
 from mstrain.core.shapes import Shape
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import count, counts, require_axes
-from mstrain.ops.windows import STILL, Padding2d, PadMode, Size2d, Window, require_spatial, windows
+from mstrain.ops.windows import (
+    STILL,
+    Padding2d,
+    Padding3d,
+    PadMode,
+    Size2d,
+    Size3d,
+    Window,
+    require_spatial,
+    windows,
+)
 
-__all__ = ["conv1d", "conv2d", "conv_transpose2d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose2d"]
 
 
 def conv1d(
@@ -48,6 +58,36 @@ def conv2d(
     return _biased(primitives.conv(input, weight, geometry=geometry), bias)
 
 
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size3d = 1,
+    pad_mode: PadMode = "valid",
+    padding: Padding3d = 0,
+    dilation: Size3d = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Convolve (batch, in, depth, height, width) with a weight of (out, in / groups, *taps).
+
+    Each window along the depth is an image, with its planes side by side as channels.
+    """
+    require_spatial("conv3d", input, 3)
+    require_axes("conv3d's weight", weight, "out", "in", "planes", "rows", "columns")
+    if input.shape[1] != weight.shape[1] * groups:
+        raise ShapeError(
+            f"conv3d: the input has {input.shape[1]} channels"
+            f" but the weight takes {weight.shape[1] * groups}"
+        )
+    deep, down, across = windows(3, weight.shape[2:], stride, pad_mode, padding, dilation)
+    padded = primitives.pad.along(input, 2, *deep.margin(input.shape[2]))
+    slabs = deep.slide(padded, 2).permute(0, 2, 1, 5, 3, 4)
+    images = slabs.flatten(2, 3).flatten(0, 1)
+    geometry = _geometry(input, images.shape, down, across, groups)
+    planes = _biased(primitives.conv(images, weight.flatten(1, 2), geometry=geometry), bias)
+    return planes.reshape(*slabs.shape[:2], *planes.shape[1:]).swapaxes(1, 2)
+
+
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -72,8 +112,15 @@ def conv_transpose2d(
     extras = counts("output_padding", output_padding, 2, least=0)
     sizes = map(_grown_length, input.shape[2:], (down, across), extras)
     shape = (len(input), weight.shape[1] * groups, *sizes)
-    geometry = _geometry(input, shape, down, across, groups)
-    return _biased(primitives.conv_input_grad(input, weight, geometry=geometry, shape=shape), bias)
+    return _biased(conv2d_adjoint(input, weight, shape, down, across, groups), bias)
+
+
+def conv2d_adjoint(
+    y: Tensor, weight: Tensor, shape: Shape, down: Window, across: Window, groups: int
+) -> Tensor:
+    """Send `y` back through the convolution of an image of `shape`."""
+    geometry = _geometry(y, shape, down, across, groups)
+    return primitives.conv_input_grad(y, weight, geometry=geometry, shape=tuple(shape))
 
 
 def _grown_length(length: int, window: Window, extra: int) -> int:

@@ -14,6 +14,7 @@ from mstrain.errors import ShapeError
 __all__ = [
     "arange",
     "eye",
+    "fill",
     "full",
     "full_like",
     "linspace",
@@ -24,10 +25,11 @@ __all__ = [
     "zeros_like",
 ]
 
-Size: TypeAlias = int | Sequence[int]
+Size: TypeAlias = int | Sequence[int] | Tensor
 
 
 def full(size: Size, fill_value: Operand, *, dtype: Any = None) -> Tensor:
+    size = size.tolist() if isinstance(size, Tensor) else size
     return Tensor(fill_value, dtype).broadcast_to(size if isinstance(size, Sequence) else (size,))
 
 
@@ -89,3 +91,7 @@ def as_indices(tensor: Tensor) -> Tensor:
     if tensor.dtype not in INTEGERS:
         raise ShapeError(f"indices must be integers, not {tensor.dtype}; convert them with astype")
     return tensor.astype(promote(tensor.dtype, int32))
+
+
+def fill(type: Any, shape: Size, value: Operand) -> Tensor:
+    return full(shape, value, dtype=type)

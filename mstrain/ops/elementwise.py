@@ -7,6 +7,8 @@ from functools import reduce
 from math import inf
 from typing import Any, Literal, TypeAlias
 
+from ml_dtypes import finfo
+
 from mstrain.core import Tensor, primitives
 from mstrain.core.dispatch import Primitive, as_float, as_tensor
 from mstrain.core.dtypes import FLOATS, bool_
@@ -19,19 +21,34 @@ __all__ = [
     "abs",
     "add",
     "addn",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
     "cast",
     "ceil",
     "clamp",
+    "clip",
+    "clip_by_value",
     "cos",
+    "depend",
     "div",
+    "divide",
+    "eq",
     "equal",
     "exp",
     "floor",
+    "floor_div",
+    "floor_divide",
+    "ge",
     "greater",
     "greater_equal",
+    "gt",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
+    "le",
+    "lerp",
     "less",
     "less_equal",
     "log",
@@ -39,22 +56,31 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "lt",
     "masked_fill",
     "maximum",
     "minimum",
     "mul",
+    "multiply",
+    "nan_to_num",
+    "ne",
     "neg",
+    "negative",
     "not_equal",
     "pow",
     "reciprocal",
     "remainder",
+    "round",
     "rsqrt",
+    "select",
     "sign",
     "sin",
     "sqrt",
     "square",
     "stop_gradient",
     "sub",
+    "subtract",
+    "trunc",
     "where",
 ]
 
@@ -79,8 +105,14 @@ def _binary(primitive: Primitive, name: str = "") -> Callable[[Operand, Operand]
     return function
 
 
-add = _binary(primitives.add)
-sub = _binary(primitives.sub)
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    return primitives.add(input, other if alpha == 1 else primitives.mul(other, alpha))
+
+
+def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    return primitives.sub(input, other if alpha == 1 else primitives.mul(other, alpha))
+
+
 mul = _binary(primitives.mul)
 neg = unary(primitives.neg)
 abs = unary(primitives.absolute, "abs")
@@ -202,3 +234,67 @@ def isinf(input: Tensor) -> Tensor:
 
 def isfinite(input: Tensor) -> Tensor:
     return abs(input) < inf if input.dtype in FLOATS else input == input
+
+
+def trunc(input: Tensor) -> Tensor:
+    return where(input < 0, ceil(input), floor(input)) if input.dtype in FLOATS else input.value()
+
+
+@composite
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Round to the nearest, and a half to the even neighbour."""
+    if decimals:
+        return round(input * 10.0**decimals) / 10.0**decimals
+    if input.dtype not in FLOATS:
+        return input.value()
+    below = floor(input)
+    rest = input - below
+    return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), below + 1, below)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return input + (end - input) * weight
+
+
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    close = (input == other) | (isfinite(other) & (abs(input - other) <= atol + rtol * abs(other)))
+    return close | (isnan(input) & isnan(other)) if equal_nan else close
+
+
+def nan_to_num(
+    input: Tensor,
+    nan: float | None = None,
+    posinf: float | None = None,
+    neginf: float | None = None,
+) -> Tensor:
+    """Replace NaN with 0, and the infinities with the dtype's extremes, unless others are given."""
+    if input.dtype not in FLOATS:
+        return input.value()
+    largest = float(finfo(input.dtype).max)  # type: ignore[no-untyped-call]
+    finite = where(input == inf, largest if posinf is None else posinf, input)
+    finite = where(input == -inf, -largest if neginf is None else neginf, finite)
+    return where(isnan(input), nan or 0, finite)
+
+
+def clip_by_value(
+    x: Any, clip_value_min: Operand | None = None, clip_value_max: Operand | None = None
+) -> Any:
+    """`clamp` a tensor, or each of several."""
+    if isinstance(x, list | tuple):
+        return type(x)(clip_by_value(each, clip_value_min, clip_value_max) for each in x)
+    return x.clamp(clip_value_min, clip_value_max).astype(x.dtype)
+
+
+def depend(value: Any, expr: Any) -> Any:
+    """Return `value`. Changes to parameters happen in the program's order anyway."""
+    return value
+
+
+floor_div = floor_divide = _binary(primitives.floor_div)
+bitwise_and = _binary(primitives.bitwise_and)
+bitwise_or = _binary(primitives.bitwise_or)
+bitwise_xor = _binary(primitives.bitwise_xor)
+clip, select, multiply, subtract, divide, negative = clamp, where, mul, sub, div, neg
+eq, ne, gt, ge, lt, le = equal, not_equal, greater, greater_equal, less, less_equal

@@ -19,7 +19,7 @@ from mstrain.runtime.context import starts_graph
 from mstrain.runtime.graph_cache import GraphCache
 from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, static_key, tensors_in
 
-__all__ = ["GradOperation", "grad", "value_and_grad"]
+__all__ = ["GradOperation", "get_grad", "grad", "value_and_grad"]
 
 Weights: TypeAlias = Parameter | Iterable[Parameter] | None
 
@@ -29,6 +29,7 @@ def grad(
     grad_position: int | Sequence[int] | None = 0,
     weights: Weights = None,
     has_aux: bool = False,
+    return_ids: bool = False,
     *,
     sens_param: bool = False,
 ) -> Gradient:
@@ -36,13 +37,14 @@ def grad(
 
     With both, the result is (input gradients, weight gradients). With `has_aux` only the first
     output is differentiated, and the result is (gradients, the other outputs). `sens_param` adds
-    a last argument that weights the outputs: one tensor for all, or one for each.
+    a last argument that weights the outputs: one tensor for all, or one for each. With
+    `return_ids`, each gradient comes as (its position or its weight's name, the gradient).
 
     >>> float(grad(grad(lambda x: x**3))(Tensor(2.0)))
     12.0
     """
     positions = _positions(grad_position, weights)
-    return Gradient(fn, positions, _weights(weights), has_aux, sens_param)
+    return Gradient(fn, positions, _weights(weights), has_aux, sens_param, return_ids=return_ids)
 
 
 def value_and_grad(
@@ -50,12 +52,30 @@ def value_and_grad(
     grad_position: int | Sequence[int] | None = 0,
     weights: Weights = None,
     has_aux: bool = False,
+    return_ids: bool = False,
     *,
     sens_param: bool = False,
 ) -> Gradient:
     """As `grad`, but the result is (all of `fn`'s outputs, gradients)."""
     positions = _positions(grad_position, weights)
-    return Gradient(fn, positions, _weights(weights), has_aux, sens_param, with_value=True)
+    return Gradient(
+        fn, positions, _weights(weights), has_aux, sens_param, True, return_ids=return_ids
+    )
+
+
+def get_grad(gradients: Any, identifier: int | Parameter) -> Any:
+    """Pick a position's or a weight's gradient out of what `return_ids` gives."""
+    wanted, pending = (
+        identifier.name if isinstance(identifier, Parameter) else identifier,
+        [gradients],
+    )
+    while pending:
+        match pending.pop():
+            case (int(name) | str(name), gradient) if name == wanted:
+                return gradient
+            case tuple(branches):
+                pending += branches
+    raise UsageError(f"there is no gradient for {wanted!r}; ask for it, with return_ids=True")
 
 
 @dataclass(frozen=True)
@@ -91,6 +111,7 @@ class Gradient:
     with_value: bool = False
     must_depend: bool = False
     """Whether to raise if the outputs depend on none of the trainable weights."""
+    return_ids: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if starts_graph():
@@ -112,7 +133,7 @@ class Gradient:
         inner = self.function
         subject = inner._key if isinstance(inner, Gradient) else static_key(inner)
         options = self.positions, self.has_aux, self.sens_param, self.with_value, self.must_depend
-        return subject, static_key(self.weights), options
+        return subject, static_key(self.weights), options, self.return_ids
 
     def _evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = list(args)
@@ -130,7 +151,7 @@ class Gradient:
         if self.has_aux and not (isinstance(value, tuple | list) and len(value) > 1):
             raise UsageError("with has_aux, the function must return at least two outputs")
         outputs = tensors_in(value[0] if self.has_aux else value)
-        seeds = _seeds(outputs, sens)
+        seeds = seeds_for(outputs, sens)
         if self.must_depend and weights and not any(map(tape.reaches, outputs)):
             raise UsageError(
                 "the loss depends on none of the optimizer's parameters, so nothing would be"
@@ -143,6 +164,12 @@ class Gradient:
             return found[source] if source in found else primitives.full_like(source, 0)
 
         weight_tree = tuple(self.weights) if isinstance(self.weights, tuple) else self.weights
+        if self.return_ids:
+            weight_tree = map_tensors(lambda each: (each.name, each), weight_tree)
+            if isinstance(self.positions, tuple):
+                inputs = tuple(zip(self.positions, inputs, strict=True))
+            elif inputs is not None:
+                inputs = self.positions, inputs
         asked = [tree for tree in (inputs, weight_tree) if tree is not None]
         gradients = map_tensors(gradient_of, asked[0] if len(asked) == 1 else tuple(asked))
         if self.with_value:
@@ -183,7 +210,7 @@ def _require_a_float(inputs: list[Tensor], positions: object) -> None:
         )
 
 
-def _seeds(outputs: list[Tensor], sens: Any) -> list[Tensor]:
+def seeds_for(outputs: list[Tensor], sens: Any) -> list[Tensor]:
     if not outputs:
         raise UsageError("the differentiated function returned no tensor")
     given = _weightings(sens)

@@ -1,14 +1,17 @@
 """Matrix products."""
 
-from string import ascii_uppercase
+from string import ascii_letters, ascii_lowercase, ascii_uppercase
+from typing import Any
+
+import numpy as np
 
 from mstrain.core import Tensor, primitives
 from mstrain.core.dispatch import cast_for
 from mstrain.errors import ShapeError, UsageError
 
-__all__ = ["dense", "einsum", "matmul"]
+__all__ = ["bias_add", "bmm", "dense", "einsum", "matmul", "mm", "outer", "tensor_dot"]
 
-matmul = primitives.matmul
+matmul = bmm = mm = primitives.matmul
 
 
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,7 +29,7 @@ def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """NumPy's einsum, from left to right. Name every axis: no "..." and no diagonals.
+    """NumPy's einsum, from left to right. It takes no diagonals.
 
     >>> einsum("ij,j->i", Tensor([[1.0, 2.0], [3.0, 4.0]]), Tensor([1.0, 1.0])).tolist()
     [3.0, 7.0]
@@ -47,10 +50,22 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 
 def _parsed(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
     sources, arrow, result = equation.replace(" ", "").partition("->")
-    terms = sources.split(",")
-    labels = "".join(terms)
     if not arrow:
-        result = "".join(sorted(label for label in labels if labels.count(label) == 1))
+        once = sorted(label for label in sources if label.isalpha() and sources.count(label) == 1)
+        result = "..." + "".join(once)
+    terms = sources.split(",")
+    unnamed = [
+        x.ndim - len(term) + 3 if "..." in term else 0
+        for term, x in zip(terms, operands, strict=False)
+    ]
+    spare = "".join(label for label in ascii_letters if label not in equation)[
+        : max(unnamed, default=0)
+    ]
+    terms[: len(unnamed)] = [
+        term.replace("...", spare[len(spare) - axes :])
+        for term, axes in zip(terms, unnamed, strict=False)
+    ]
+    labels, result = "".join(terms), result.replace("...", spare)
     if not set(result) <= set(labels) or not all(
         len(set(filter(str.isalpha, term))) == len(term) for term in (*terms, result)
     ):
@@ -64,3 +79,28 @@ def _parsed(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str
 def _summed_to(x: Tensor, labels: str, needed: str) -> tuple[Tensor, str]:
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
     return x.sum(axes) if axes else x, "".join(label for label in labels if label in needed)
+
+
+def tensor_dot(x1: Tensor, x2: Tensor, axes: Any) -> Tensor:
+    """Sum products over the last and the first `axes` axes, or over two lists of axes."""
+    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    first, second = (np.atleast_1d(each).tolist() for each in pairs)
+    left, right = ascii_uppercase[: x1.ndim], list(ascii_lowercase[: x2.ndim])
+    for own, other in zip(first, second, strict=True):
+        right[other] = left[own]
+    labels = left + "".join(right)
+    kept = "".join(label for label in labels if labels.count(label) == 1)
+    return einsum(f"{left},{''.join(right)}->{kept}", x1, x2)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    return einsum("i,j->ij", input, vec2)
+
+
+def bias_add(input_x: Tensor, bias: Tensor) -> Tensor:
+    """Add a bias to each channel of (batch, channels, ...)."""
+    if input_x.shape[1:2] != bias.shape:
+        raise ShapeError(
+            f"bias_add: shape {input_x.shape} needs a bias a channel, not {bias.shape}"
+        )
+    return input_x + bias.reshape(-1, *(1,) * (input_x.ndim - 2))

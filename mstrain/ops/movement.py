@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from mstrain.core import Tensor, int32, primitives
 from mstrain.core.dispatch import as_tensor, cast_for
-from mstrain.core.shapes import Axes, axes_of, axis_of, ceil_div
+from mstrain.core.shapes import Axes, axes_of, axis_of, broadcast_shapes, ceil_div, with_size
 from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import choice, count
@@ -19,30 +19,46 @@ __all__ = [
     "cat",
     "chunk",
     "concat",
+    "diag",
+    "diagonal",
+    "dtype",
     "embedding",
     "expand_dims",
     "flatten",
     "flip",
     "gather",
     "gather_elements",
+    "meshgrid",
+    "movedim",
     "narrow",
     "pad",
+    "permute",
+    "rank",
+    "repeat_elements",
+    "repeat_interleave",
     "reshape",
+    "roll",
+    "shape",
+    "size",
     "split",
     "squeeze",
     "stack",
     "swapaxes",
+    "tensor_split",
     "tile",
     "transpose",
     "tril",
     "triu",
+    "unbind",
     "unsqueeze",
     "unstack",
 ]
 
-Filling: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
+Filling: TypeAlias = Literal["constant", "reflect", "symmetric", "replicate", "circular"]
+Indexing: TypeAlias = Literal["xy", "ij"]
 
-NUMPY_FILLINGS: dict[str, Literal["reflect", "edge", "wrap"]] = {
+NUMPY_FILLINGS: dict[str, Literal["reflect", "symmetric", "edge", "wrap"]] = {
+    "symmetric": "symmetric",
     "reflect": "reflect",
     "replicate": "edge",
     "circular": "wrap",
@@ -64,12 +80,21 @@ def transpose(input: Tensor, dims: Sequence[int]) -> Tensor:
     return input.transpose(dims)
 
 
+def permute(input: Tensor, axis: Sequence[int]) -> Tensor:
+    return input.permute(axis)
+
+
+def movedim(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    # NumPy works out the order, on an empty array whose sizes number the axes.
+    return x.permute(np.moveaxis(np.empty(range(x.ndim)), source, destination).shape)
+
+
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return input.swapaxes(axis0, axis1)
 
 
 def squeeze(input: Tensor, axis: Axes = None) -> Tensor:
-    return input.squeeze(axis)
+    return input.squeeze(None if axis == () else axis)
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
@@ -157,9 +182,98 @@ def pad(
     if min(padding, default=0) < 0:
         raise UsageError(f"pad: only mode 'constant' can crop, as {padding} asks")
     for axis, margin in enumerate(margins, input_x.ndim - len(margins)):
-        sources = np.pad(np.arange(input_x.shape[axis]), margin, NUMPY_FILLINGS[mode])
-        input_x = gather(input_x, sources, axis)
+        if any(margin):
+            sources = np.pad(np.arange(input_x.shape[axis]), margin, NUMPY_FILLINGS[mode])
+            input_x = gather(input_x, sources, axis)
     return input_x
+
+
+def pad_axes(x: Tensor, paddings: Any, mode: Filling = "constant") -> Tensor:
+    """As `pad`, with a pair for each axis from the first on."""
+    pairs = np.asarray(paddings)
+    if pairs.shape != (x.ndim, 2):
+        raise ShapeError(f"paddings {paddings} must be a pair for each axis of shape {x.shape}")
+    return pad(x, pairs[::-1].ravel().tolist(), mode)
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
+    """Shift the elements round, as np.roll does."""
+    if dims is None:
+        return roll(input.flatten(), shifts, 0).reshape(input.shape)
+    for shift, axis in np.stack(np.broadcast_arrays(shifts, dims), -1).reshape(-1, 2).tolist():
+        if (size := input.shape[axis]) and shift % size:
+            input = concat(tensor_split(input, [-shift % size], axis)[::-1], axis)
+    return input.value()
+
+
+def repeat_interleave(input: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+    """Repeat each element, as np.repeat does."""
+    if axis is None:
+        return repeat_interleave(input.flatten(), repeats, 0)
+    size = input.shape[axis := axis_of(axis, input.ndim)]
+    if not isinstance(repeats, int):
+        return gather(input, np.arange(size).repeat(np.asarray(repeats)), axis)
+    spread = input.expand_dims(axis + 1).broadcast_to(with_size(input.shape, axis, size, repeats))
+    return spread.flatten(axis, axis + 1)
+
+
+def repeat_elements(x: Tensor, rep: int, axis: int = 0) -> Tensor:
+    return repeat_interleave(x, rep, axis)
+
+
+def tensor_split(
+    input: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0
+) -> tuple[Tensor, ...]:
+    """Cut at the listed positions, or into so many nearly equal parts, as np.array_split does."""
+    axis = axis_of(axis, input.ndim)
+    parts = np.array_split(np.arange(input.shape[axis]), indices_or_sections)
+    return tuple(narrow(input, axis, int(part[0]) if len(part) else 0, len(part)) for part in parts)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return unstack(input, dim)
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    common = broadcast_shapes(*(each.shape for each in tensors))
+    return tuple(each.broadcast_to(common) for each in tensors)
+
+
+def meshgrid(*inputs: Tensor, indexing: Indexing = "xy") -> tuple[Tensor, ...]:
+    axes = list(range(len(inputs)))
+    if choice("indexing", indexing, Indexing) == "xy":
+        axes[:2] = axes[:2][::-1]
+    shapes = ([-1 if other == axis else 1 for other in range(len(axes))] for axis in axes)
+    return broadcast_tensors(*map(reshape, inputs, shapes))
+
+
+def shape(input_x: Tensor) -> tuple[int, ...]:
+    return input_x.shape
+
+
+def rank(input_x: Tensor) -> int:
+    return input_x.ndim
+
+
+def size(input_x: Tensor) -> int:
+    return input_x.size
+
+
+def dtype(input_x: Tensor) -> Any:
+    return input_x.dtype
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The diagonals of two axes, as a new last axis."""
+    matrices = movedim(input, (dim1, dim2), (-2, -1))
+    rows, columns = np.nonzero(np.eye(matrices.shape[-2], matrices.shape[-1], offset))
+    return matrices[..., rows, columns]
+
+
+def diag(input: Tensor) -> Tensor:
+    """A tensor with the input's axes twice, which is zero off the diagonal."""
+    square = input.flatten().broadcast_to((input.size, input.size))
+    return primitives.where(diagonals(square) == 0, square, False).reshape(input.shape * 2)
 
 
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:

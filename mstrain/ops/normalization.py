@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec
 from mstrain.core import Parameter, Tensor
 from mstrain.core.precision import composite
 from mstrain.core.primitives import full_like, moments, stop_gradient
-from mstrain.core.shapes import Shape
+from mstrain.core.shapes import Shape, axis_of
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import divisor
 
@@ -99,6 +99,15 @@ def layer_norm(
     result = (deviations - residual) * (1 / (variance + eps).sqrt())
     result = result if weight is None else result * weight
     return result if bias is None else result + bias
+
+
+def layer_norm_and_moments(
+    x: Tensor, gamma: Tensor, beta: Tensor, first_axis: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalize over the axes from `first_axis` on, and also return their mean and variance."""
+    axes = range(axis_of(first_axis, x.ndim), x.ndim)
+    result = layer_norm(x, x.shape[first_axis:], gamma, beta, eps)
+    return result, x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
 
 
 def _standardized(

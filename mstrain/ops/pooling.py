@@ -1,8 +1,9 @@
 """The largest or the mean of each window of a (batch, channels, ...) tensor."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import inf, prod
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,13 +11,34 @@ from mstrain.core import Tensor, primitives
 from mstrain.core.dtypes import FLOATS, Array
 from mstrain.core.precision import composite
 from mstrain.core.primitives import window_count
-from mstrain.core.shapes import ceil_div
+from mstrain.core.shapes import ceil_div, with_size
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import counts
 from mstrain.ops.movement import concat, narrow
-from mstrain.ops.windows import STILL, Margin, Padding2d, Size2d, Window, require_spatial, windows
+from mstrain.ops.windows import (
+    STILL,
+    Margin,
+    Padding2d,
+    Padding3d,
+    Size2d,
+    Size3d,
+    Window,
+    require_spatial,
+    windows,
+)
 
-__all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool2d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "max_pool2d",
+    "max_pool3d",
+]
+
+Grid: TypeAlias = int | Sequence[int | None]
 
 LARGEST_WINDOW = 1 << 24
 """The most elements in a window. float32 counts exactly up to this number."""
@@ -51,23 +73,56 @@ def avg_pool2d(
     return avg_pool(input_x, moves, ceil_mode, count_include_pad)
 
 
+def max_pool3d(
+    x: Tensor,
+    kernel_size: Size3d,
+    stride: Size3d | None = None,
+    padding: Padding3d = 0,
+    dilation: Size3d = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    stride = kernel_size if stride is None else stride
+    return max_pool(x, windows(3, kernel_size, stride, "pad", padding, dilation), ceil_mode)
+
+
+def avg_pool3d(
+    input_x: Tensor,
+    kernel_size: Size3d = 1,
+    stride: Size3d = 1,
+    padding: Padding3d = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    moves = windows(3, kernel_size, stride, "pad", padding)
+    return avg_pool(input_x, moves, ceil_mode, count_include_pad)
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: Grid) -> Tensor:
+    return _adaptive("adaptive_avg_pool1d", input, output_size, 1, Tensor.mean)
+
+
 @composite
-def adaptive_avg_pool2d(input: Tensor, output_size: Size2d) -> Tensor:
+def adaptive_avg_pool2d(input: Tensor, output_size: Grid) -> Tensor:
     """Means over a grid of `output_size`. Where it does not divide the image, its cells overlap."""
-    require_spatial("adaptive_avg_pool2d", input, 2)
-    rows, columns = counts("output_size", output_size, 2)
-    height, width = input.shape[2:]
-    if (rows, columns) == (1, 1):
+    if grid_sizes(output_size, 2) == (1, 1) and input.ndim == 4:
         return input.mean((2, 3), keep_dims=True)
-    if height % rows == width % columns == 0:
-        cell = height // rows, width // columns
-        return avg_pool2d(input, cell, cell)
-    if max(rows, columns) > MOST_UNEVEN_CELLS:
-        raise UsageError(
-            f"output_size {rows, columns} does not divide the image's {height, width}, and may"
-            f" then be {MOST_UNEVEN_CELLS} a side at most; make it smaller"
-        )
-    return _adaptive_means(_adaptive_means(input, 2, rows), 3, columns)
+    return _adaptive("adaptive_avg_pool2d", input, output_size, 2, Tensor.mean)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: Grid) -> Tensor:
+    return _adaptive("adaptive_avg_pool3d", input, output_size, 3, Tensor.mean)
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: Grid) -> Tensor:
+    largest = partial(primitives.reduce_max.over, first_wins=True)
+    return _adaptive("adaptive_max_pool2d", input, output_size, 2, largest)
+
+
+def grid_sizes(output_size: Grid, rank: int) -> tuple[int | None, ...]:
+    """A size for each axis. None keeps the input's."""
+    given = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+    counts("output_size", [1 if size is None else size for size in given], rank)
+    return tuple(given)
 
 
 def max_pool(x: Tensor, moves: Sequence[Window], ceil_mode: bool) -> Tensor:
@@ -97,7 +152,7 @@ def avg_pool(
 
 
 def _stages(moves: Sequence[Window]) -> list[Sequence[Window]]:
-    """Split heavily overlapping windows into a pass along rows and one down columns."""
+    """Split heavily overlapping windows into a pass along each axis, the last one first."""
     if (elements := prod(window.size for window in moves)) > LARGEST_WINDOW:
         raise UsageError(
             f"kernel_size makes windows of {elements:,} elements; they may have {LARGEST_WINDOW:,}"
@@ -105,7 +160,8 @@ def _stages(moves: Sequence[Window]) -> list[Sequence[Window]]:
     down, across = moves[0], moves[-1]
     if elements <= 2 * (down.stride * across.size + down.size):
         return [moves]
-    return [(STILL, across), (down, STILL)]
+    axes = range(len(moves))
+    return [[moves[axis] if axis == moving else STILL for axis in axes] for moving in axes[::-1]]
 
 
 def _patches(name: str, x: Tensor, moves: Sequence[Window], ceil_mode: bool, fill: float) -> Tensor:
@@ -115,8 +171,8 @@ def _patches(name: str, x: Tensor, moves: Sequence[Window], ceil_mode: bool, fil
         raise ShapeError(f"{name} takes a float tensor, not {x.dtype}; convert it with astype")
     margins = [_margin(window, x.shape[axis], ceil_mode) for axis, window in enumerate(moves, 2)]
     x = primitives.pad.around(x, *margins, fill=fill)
-    for axis, (size, stride, dilation, *_) in enumerate(moves, 2):
-        x = primitives.unfold(x, axis=axis, window=size, stride=stride, dilation=dilation)
+    for axis, window in enumerate(moves, 2):
+        x = window.slide(x, axis)
     return x
 
 
@@ -139,10 +195,24 @@ def _counted(window: Window, length: int, outputs: int, include_padding: bool) -
     return np.minimum(starts + window.size, length + after) - np.maximum(starts, -before)
 
 
-def _adaptive_means(x: Tensor, axis: int, parts: int) -> Tensor:
-    length = x.shape[axis]
-    spans = [
-        (part * length // parts, ceil_div((part + 1) * length, parts)) for part in range(parts)
-    ]
-    means = [narrow(x, axis, start, stop - start).mean(axis, True) for start, stop in spans]
-    return concat(means, axis)
+def _adaptive(
+    name: str, x: Tensor, output_size: Grid, rank: int, combine: Callable[..., Tensor]
+) -> Tensor:
+    """Combine the cells of a grid, one axis after another. The batch may be left out."""
+    if x.ndim != rank + 1:
+        require_spatial(name, x, rank)
+    for axis, size in reversed(list(enumerate(grid_sizes(output_size, rank), x.ndim - rank))):
+        length = x.shape[axis]
+        parts = length if size is None else size
+        if length % parts == 0:
+            cells = x.reshape(with_size(x.shape, axis, parts, length // parts))
+            x = combine(cells, axis + 1, False)
+            continue
+        if parts > MOST_UNEVEN_CELLS:
+            raise UsageError(
+                f"output_size {parts} does not divide the image's {length}, and may then be"
+                f" {MOST_UNEVEN_CELLS} a side at most; make it smaller"
+            )
+        spans = [(n * length // parts, ceil_div((n + 1) * length, parts)) for n in range(parts)]
+        x = concat([combine(narrow(x, axis, a, b - a), axis, True) for a, b in spans], axis)
+    return x

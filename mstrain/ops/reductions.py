@@ -1,16 +1,18 @@
 """Sums, extremes and statistics along axes. The argument names vary as MindSpore's do."""
 
 import builtins
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
 from mstrain.core import Tensor, primitives
 from mstrain.core.dispatch import as_float
-from mstrain.core.dtypes import FLOATS, int64
+from mstrain.core.dtypes import FLOATS, int32, int64
 from mstrain.core.precision import composite
-from mstrain.core.shapes import Axes, axis_of
-from mstrain.ops.arguments import positive
-from mstrain.ops.elementwise import isfinite
+from mstrain.core.shapes import Axes, axes_of, axis_of
+from mstrain.errors import UsageError
+from mstrain.ops.elementwise import addn, isfinite
+from mstrain.ops.movement import narrow
 
 __all__ = [
     "all",
@@ -19,11 +21,21 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "clip_by_global_norm",
+    "cosine_similarity",
+    "count_nonzero",
+    "cumprod",
     "cumsum",
     "logsumexp",
     "max",
     "mean",
     "min",
+    "norm",
+    "prod",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_sum",
     "std",
     "sum",
     "var",
@@ -97,19 +109,71 @@ def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 def vector_norm(x: Tensor, ord: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """sum(|x| ** ord) ** (1 / ord). At the zero vector the gradient is zero."""
     x = as_float(x)
-    if ord == inf:
-        return abs(x).max(axis=axis, keepdims=keepdims)
-    total = (x * x if ord == 2 else abs(x) ** positive("ord", ord)).sum(axis, keepdims)
+    if ord in (inf, -inf):
+        return (amax if ord > 0 else amin)(abs(x), axis, keepdims)
+    if ord == 0:
+        return (x != 0).sum(axis, x.dtype, keepdims)
+    total = (x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims)
     safe = primitives.where(total == 0, 1, total)
     return primitives.where(total == 0, 0, safe.sqrt() if ord == 2 else safe ** (1 / ord))
 
 
+def norm(A: Tensor, ord: Any = None, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    """A vector's norm, or a matrix's Frobenius norm."""
+    is_of_matrix = len(axes_of(dim, A.ndim)) > 1
+    if is_of_matrix and ord not in (None, "fro"):
+        raise UsageError(f"norm has no matrix norm {ord!r}; for the elements', use vector_norm")
+    return vector_norm(A, 2 if is_of_matrix or ord is None else ord, dim, keepdim)
+
+
+@composite
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    lengths = vector_norm(x1, axis=dim) * vector_norm(x2, axis=dim)
+    return (x1 * x2).sum(dim) / lengths.clamp(min=eps)
+
+
+def clip_by_global_norm(x: Sequence[Tensor], clip_norm: float = 1.0) -> tuple[Tensor, ...]:
+    """Scale the tensors alike, so that their joint norm is `clip_norm` at most."""
+    joint = addn([(each * each).sum() for each in x]).sqrt()
+    factor = clip_norm / primitives.maximum(joint, clip_norm)
+    return tuple(each * factor for each in x)
+
+
+def count_nonzero(
+    x: Tensor, axis: Axes = (), keep_dims: bool = False, dtype: Any = int32
+) -> Tensor:
+    return (x != 0).sum(axis, dtype, keep_dims)
+
+
+@composite
+def prod(input: Tensor, axis: Axes = None, keep_dims: bool = False) -> Tensor:
+    axes = axes_of(axis, input.ndim)
+    for each in axes:
+        padded = _shifted(input, each, 1, 0, fill=1)  # so that an empty axis gives 1
+        input = narrow(cumprod(padded, each), each, input.shape[each], 1)
+    return input if keep_dims else input.squeeze(axes)
+
+
 @composite
 def cumsum(x: Tensor, axis: int) -> Tensor:
-    """Running totals, in log2(size) shifted additions."""
+    return _running(primitives.add, 0, x if x.dtype in FLOATS else x.astype(int64), axis)
+
+
+@composite
+def cumprod(input: Tensor, dim: int) -> Tensor:
+    return _running(primitives.mul, 1, input, dim)
+
+
+def _running(combine: Callable[..., Tensor], neutral: int, x: Tensor, axis: int) -> Tensor:
+    """Running totals, in log2(size) shifted steps."""
     axis = axis_of(axis, x.ndim)
-    totals = x if x.dtype in FLOATS else x.astype(int64)
     for doubling in range(builtins.max(x.shape[axis] - 1, 0).bit_length()):
-        shift = 2**doubling
-        totals = totals + primitives.pad.along(totals, axis, shift, -shift)
-    return totals
+        x = combine(x, _shifted(x, axis, 2**doubling, -(2**doubling), neutral))
+    return x
+
+
+def _shifted(x: Tensor, axis: int, before: int, after: int, fill: int) -> Tensor:
+    return primitives.pad.around(x, (before, after), *[(0, 0)] * (x.ndim - axis - 1), fill=fill)
+
+
+reduce_sum, reduce_mean, reduce_max, reduce_min = sum, mean, amax, amin

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -57,6 +57,26 @@ def interpolate(
     if mode.startswith("nearest"):
         return _nearest(input, new, factors, offset=0.5 if mode == "nearest-exact" else 0)
     return _blended(as_float(input), new, factors, mode, aligned)
+
+
+def resized(x: Tensor, size: Any, mode: str, align_corners: bool, half_pixel: bool) -> Tensor:
+    """Resize as the operator classes do: by default, the first pixels' centres line up."""
+    if align_corners and half_pixel:
+        raise UsageError("align_corners and half_pixel_centers exclude each other")
+    size = counts("size", np.asarray(size).tolist(), x.ndim - 2)
+    if half_pixel:
+        return interpolate(x, size, mode="nearest-exact" if mode == "nearest" else "bilinear")
+    if mode == "nearest" and not align_corners:
+        return interpolate(x, size)
+    for axis, new in enumerate(size, 2):
+        old = x.shape[axis]
+        positions = np.linspace(0, old - 1, new) if align_corners else np.arange(new) * old / new
+        if mode == "nearest":
+            x = _take(x, (positions + 0.5).astype(int), axis)
+        else:
+            sources = positions.astype(int) + np.arange(2)[:, None]
+            x = _weighted_sum(as_float(x), sources, 1 - np.abs(positions - sources), axis)
+    return x
 
 
 def _sizes_and_factors(

@@ -4,14 +4,25 @@ from collections.abc import Sequence
 from math import tau
 from typing import Any
 
-from mstrain.core import Tensor, primitives
+from mstrain.core import Tensor, int64, primitives
 from mstrain.core.precision import composite
 from mstrain.core.random import uniform
 from mstrain.core.scope import scope
 from mstrain.core.shapes import Shape
+from mstrain.errors import UsageError
 from mstrain.ops.arguments import count, fraction
+from mstrain.ops.creation import ones
 
-__all__ = ["dropout", "rand", "randn"]
+__all__ = [
+    "dropout",
+    "dropout2d",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "standard_normal",
+]
 
 
 def rand(*size: int | Sequence[int], dtype: Any = None) -> Tensor:
@@ -32,6 +43,39 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     if fraction("p", p) == 0 or not training:
         return input
     return primitives.where(uniform(input.shape) >= p, input * (1 / (1 - p) if p < 1 else 0.0), 0)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """As `dropout`, for whole channels of (batch, channels, ...)."""
+    return dropout_along(input, 2, p, training)
+
+
+def dropout_along(x: Tensor, axes: int, p: float, training: bool) -> Tensor:
+    """As `dropout`, with one draw for all elements that share their first `axes` positions."""
+    if fraction("p", p) == 0 or not training:
+        return x
+    return x * dropout(ones(x.shape[:axes] + (1,) * (x.ndim - axes), x.dtype), p)
+
+
+def rand_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return rand(input.shape, dtype=input.dtype if dtype is None else dtype)
+
+
+def randn_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return randn(input.shape, dtype=input.dtype if dtype is None else dtype)
+
+
+def standard_normal(shape: Sequence[int]) -> Tensor:
+    return randn(shape)
+
+
+def randint(low: int, high: int, size: Sequence[int], *, dtype: Any = int64) -> Tensor:
+    """Whole numbers from `low` to just before `high`."""
+    if not 0 < high - low <= 1 << 24:
+        raise UsageError(f"randint draws among 1 to 2**24 numbers, not from {low} to {high}")
+    with scope.changed(precision=None):  # 48 bits, so that the remainder is all but uniform
+        upper, lower = ((rand(size) * (1 << 24)).astype(int64) for _ in range(2))
+    return ((upper * (1 << 24) + lower) % (high - low) + low).astype(dtype)
 
 
 def _shape(size: tuple[Any, ...]) -> Shape:

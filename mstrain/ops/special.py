@@ -1,4 +1,4 @@
-"""The error function, as a polynomial that any back end can run and differentiate."""
+"""Functions that no back end has, in forms that all can run and differentiate."""
 
 import math
 from functools import cache
@@ -9,8 +9,22 @@ from numpy.polynomial import Chebyshev, chebyshev
 from mstrain.core import Tensor, float64, primitives
 from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
+from mstrain.ops.movement import broadcast_tensors, stack
+from mstrain.ops.reductions import logsumexp
 
-__all__ = ["erf", "erfc"]
+__all__ = [
+    "atan",
+    "atan2",
+    "cosh",
+    "erf",
+    "erfc",
+    "expm1",
+    "log2",
+    "log10",
+    "logaddexp",
+    "sinh",
+    "tan",
+]
 
 LARGEST_FITTED = 26.0  # erfc underflows float64 just beyond this
 PIVOT = 3.0
@@ -38,6 +52,73 @@ def erf(input: Tensor) -> Tensor:
     terms = range(12 if input.dtype == float64 else 6, -1, -1)
     taylor = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in terms]
     return primitives.where(is_small, x * _polynomial(x * x, taylor), 1 - erfc(input))
+
+
+@composite
+def expm1(input: Tensor) -> Tensor:
+    """exp(x) - 1, with a small relative error near zero."""
+    # This equal form does not cancel near zero, but its slope does in the tail, so the slope is
+    # taken from exp(x).
+    power, constant = as_float(input).exp(), primitives.stop_gradient
+    value = constant(primitives.tanh(input * 0.5) * (power + 1)) + (power - constant(power))
+    return primitives.where(input > 1, power - 1, value)
+
+
+@composite
+def sinh(input: Tensor) -> Tensor:
+    return (expm1(input) - expm1(-input)) / 2
+
+
+@composite
+def cosh(input: Tensor) -> Tensor:
+    return (input.exp() + (-input).exp()) / 2
+
+
+@composite
+def tan(input: Tensor) -> Tensor:
+    return input.sin() / input.cos()
+
+
+@composite
+def atan(input: Tensor) -> Tensor:
+    x = as_float(input)
+    is_large = abs(x) > 1
+    near = primitives.where(is_large, -1 / primitives.where(is_large, x, 1), x)
+    for _ in range(2):  # each round halves the angle, so that the series is short
+        near = near / (1 + (1 + near * near).sqrt())
+    terms = range(11 if x.dtype == float64 else 5, -1, -1)
+    angle = 4 * near * _polynomial(near * near, [(-1) ** n / (2 * n + 1) for n in terms])
+    return primitives.where(is_large, _turned(angle, math.pi / 2, x < 0), angle)
+
+
+@composite
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point (other, input), from -pi to pi."""
+    is_steep, where = abs(input) > abs(other), primitives.where
+    run = where(is_steep, input, other)
+    angle = atan(where(is_steep, -other, input) / where(run == 0, 1, run))
+    flat = where(other < 0, _turned(angle, math.pi, input < 0), angle)
+    return where(is_steep, _turned(angle, math.pi / 2, input < 0), flat)
+
+
+@composite
+def log2(input: Tensor) -> Tensor:
+    return input.log() / math.log(2)
+
+
+@composite
+def log10(input: Tensor) -> Tensor:
+    return input.log() / math.log(10)
+
+
+@composite
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """log(exp(input) + exp(other)), without overflow."""
+    return logsumexp(stack(broadcast_tensors(input, other)), 0)
+
+
+def _turned(angle: Tensor, by: float, backwards: Tensor) -> Tensor:
+    return primitives.where(backwards, angle - by, angle + by)
 
 
 def _polynomial(x: Tensor, highest_first: list[float]) -> Tensor:

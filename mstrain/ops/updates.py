@@ -11,7 +11,24 @@ from mstrain.core.tensor import Operand
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.creation import as_indices
 
-__all__ = ["ApplyMomentum", "write_slice"]
+__all__ = ["ApplyMomentum", "assign", "assign_add", "assign_sub", "write_slice"]
+
+
+def assign(variable: Parameter, value: Operand) -> Tensor:
+    """Give the parameter new values, and return them."""
+    if not isinstance(variable, Parameter):
+        raise UsageError("assign changes its first argument, so that must be a Parameter")
+    return variable.set_data(Tensor(value, variable.dtype).broadcast_to(variable.shape)).value()
+
+
+def assign_add(variable: Parameter, value: Operand) -> Tensor:
+    with scope.changed(precision=None):
+        return assign(variable, variable + value)
+
+
+def assign_sub(variable: Parameter, value: Operand) -> Tensor:
+    with scope.changed(precision=None):
+        return assign(variable, variable - value)
 
 
 def write_slice(variable: Parameter, values: Tensor, start: Tensor | int, axis: int = 0) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from mstrain.core import Tensor
+from mstrain.core import Tensor, primitives
 from mstrain.errors import UsageError
 from mstrain.ops.arguments import choice, counts, require_axes
 
@@ -14,9 +14,12 @@ Size2d: TypeAlias = int | tuple[int, int]
 Padding2d: TypeAlias = int | tuple[int, int] | tuple[int, int, int, int]
 """For all sides, for (height, width), or for (top, bottom, left, right)."""
 
+Size3d: TypeAlias = int | tuple[int, int, int]
+Padding3d: TypeAlias = Size3d | tuple[int, int, int, int, int, int]
+
 Margin: TypeAlias = tuple[int, int]
 
-SPATIAL_AXES = {1: ("length",), 2: ("height", "width")}
+SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
 class Window(NamedTuple):
@@ -39,6 +42,12 @@ class Window(NamedTuple):
         last_start = (length - 1) // self.stride * self.stride
         total = max(last_start + self.reach - length, 0)
         return total // 2, total - total // 2
+
+    def slide(self, padded: Tensor, axis: int) -> Tensor:
+        """`axis` comes to count the windows, and a new last axis runs along each."""
+        return primitives.unfold(
+            padded, axis=axis, window=self.size, stride=self.stride, dilation=self.dilation
+        )
 
 
 STILL = Window(size=1, stride=1, dilation=1, pad_mode="valid", padding=(0, 0))

@@ -21,6 +21,14 @@ GRAPH_MODE = 0
 PYNATIVE_MODE = 1
 """Each operation runs when Python reaches it."""
 
+IGNORED = frozenset(
+    """debug_level enable_compile_cache compile_cache_path enable_graph_kernel graph_kernel_flags
+    jit_config jit_level jit_syntax_level max_call_depth max_device_memory memory_optimize_level
+    mempool_block_size pynative_synchronize runtime_num_threads save_graphs save_graphs_path
+    """.split()  # noqa: SIM905
+)
+"""Settings of MindSpore's compiler and allocator, which cannot change a result."""
+
 _settings: dict[str, Any] = {
     "tf32": False,
     "deterministic": True,
@@ -38,12 +46,15 @@ def set_context(
     device_target: str | None = None,
     tf32: bool | None = None,
     deterministic: bool | None = None,
+    **ignored: Any,
 ) -> None:
     """Change the settings that are given. If one is refused, none changes.
 
     On the GPU, `tf32=True` lets float32 products and convolutions round their factors to 10 bits,
     and `deterministic=False` allows convolutions whose rounding differs from run to run.
     """
+    if unknown := sorted(ignored.keys() - IGNORED):
+        raise UsageError(f"the context has no {unknown[0]!r}; it has {', '.join(_settings)}")
     if mode not in (None, GRAPH_MODE, PYNATIVE_MODE):
         raise UsageError(f"mode must be context.GRAPH_MODE or context.PYNATIVE_MODE, not {mode!r}")
     given: dict[str, Any] = {"tf32": tf32, "deterministic": deterministic}

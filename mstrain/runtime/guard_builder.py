@@ -35,7 +35,7 @@ from mstrain.core.random import weight_generator
 from mstrain.runtime.attribute_tracking import ABSENT, Observed
 from mstrain.runtime.guards import Guard, Guards
 
-IMMUTABLE = (type(None), int, float, str, bytes, np.generic, np.dtype, Tensor)
+IMMUTABLE = (type(None), int, float, str, bytes, np.generic, np.dtype)
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 """Code that uses one of these can read attributes whose names it does not spell out."""
@@ -67,8 +67,7 @@ class GuardBuilder:
         self._pending.append(value)
         while self._pending:
             value = self._pending.pop()
-            immutable = isinstance(value, IMMUTABLE) and not isinstance(value, Parameter)
-            if not immutable and id(value) not in self._seen:
+            if not isinstance(value, IMMUTABLE) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
 
@@ -104,6 +103,9 @@ class GuardBuilder:
         elif isinstance(value, Parameter):
             subject = f"requires_grad of {value.name!r}"
             self.watch(partial(getattr, value, "requires_grad"), subject, self.guards.counted)
+        elif isinstance(value, Tensor):
+            if value.node is None:
+                self.watch(partial(getattr, value, "version"), "a tensor", self.guards.counted)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):

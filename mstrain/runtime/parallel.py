@@ -70,7 +70,16 @@ def set_auto_parallel_context(**changes: Any) -> None:
     device_num, global_rank: by default, those of this process among the ranks that were started.
     enable_parallel_optimizer: split the optimizer's slots among the ranks that would repeat them.
     parallel_optimizer_threshold: the KiB below which a slot is not worth splitting; 64.
+    dataset_strategy, full_batch: a call takes whole batches, so only these may be asked for.
     """
+    strategy = changes.pop("dataset_strategy", "full_batch")
+    is_whole = strategy == "full_batch" or all(set(cuts) <= {1} for cuts in strategy)
+    if not (changes.pop("full_batch", True) and is_whole):
+        raise UsageError(
+            "every rank passes the whole batch, as with dataset_strategy='full_batch'; to pass only"
+            " its own rows, wrap them in context.from_own_rows"
+        )
+    changes.pop("search_mode", None)  # for auto_parallel alone, which is refused
     for name in changes:
         _require_known(name)
     settings = _settings._replace(**changes)
@@ -80,6 +89,8 @@ def set_auto_parallel_context(**changes: Any) -> None:
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
+    if attr_key == "dataset_strategy":
+        return "full_batch"
     _require_known(attr_key)
     return getattr(_settings.resolved(), attr_key)
 

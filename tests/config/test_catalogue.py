@@ -19,6 +19,7 @@ from tests.config.helpers import BASE, experiment, extended, logged, refusal, tr
 
 ROWS, STEPS, IMAGES = "input_shape: [6]", "input_shape: [4, 6]", "input_shape: [2, 8, 8]"
 TOKENS = "input_shape: [5], classes: null, vocabulary: 3"
+VOLUMES = "input_shape: [2, 3, 4, 4]"
 BRANCHES = ROWS, "inputs: [input, input]"
 NEEDS = {
     "Add": BRANCHES,
@@ -27,6 +28,8 @@ NEEDS = {
     "Conv1d": (STEPS, "out_channels: 2, kernel_size: 3"),
     "Conv2d": (IMAGES, "out_channels: 2, kernel_size: [3, 1]"),
     "Conv2dTranspose": (IMAGES, "out_channels: 2, kernel_size: 3, stride: 2"),
+    "Conv3d": (VOLUMES, "out_channels: 2, kernel_size: [3, 1, 2]"),
+    **dict.fromkeys(["AvgPool3d", "BatchNorm3d", "MaxPool3d"], (VOLUMES, "")),
     "Dense": (ROWS, "out_channels: 2"),
     "Embedding": (TOKENS, "vocab_size: 3, embedding_size: 4"),
     "GroupNorm": (IMAGES, "num_groups: 2"),

@@ -175,7 +175,7 @@ def test_conversions_to_python():
         (lambda x: x.transpose(0, 0), ShapeError, "not an order"),
         (lambda x: x[x[0], x[0]], ShapeError, "must be integers"),
         (lambda x: x.astype(complex), UsageError, "not a tensor dtype"),
-        (lambda x: operator.setitem(x, 0, 1), TypeError, "ops.where"),
+        (lambda x: operator.setitem(x, 2, 1), IndexError, "outside an axis"),
         (lambda x: len(x[0, 0]), TypeError, "scalar"),
     ],
 )

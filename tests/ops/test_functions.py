@@ -9,6 +9,7 @@ import pytest
 
 from mstrain import Parameter, Tensor, float32, float64, int32, ops
 from mstrain.errors import UsageError
+from mstrain.ops.operator_table import WITHOUT_SETTINGS
 from tests import formulas as f
 from tests.formula_checks import (
     Calling,
@@ -23,6 +24,7 @@ POSITIVE = np.abs(A) + 0.5
 CUBE, IMAGE = normal(2, 3, 4), normal(1, 2, 4, 4)
 EDGES = np.array([0, -1, np.inf, -np.inf, np.nan])
 PICKS = np.array([[3, 0], [1, 1], [2, 0]])
+QUARTERS = np.arange(-9, 9) / 4
 WINDOWS = f.spans([0, 2], 2)
 
 SMOOTH = [
@@ -36,6 +38,30 @@ SMOOTH = [
     (lambda x: ops.exp(ops.sin(x)) * ops.cos(x), lambda x: np.exp(np.sin(x)) * np.cos(x), A),
     (lambda x: ops.erf(x) + ops.square(x), lambda x: f.erf(x) + x * x, np.append(A, 0)),
     (lambda x: ops.softplus(x, 2), lambda x: np.logaddexp(0, 2 * x) / 2, np.append(A, 0)),
+    (lambda x: ops.expm1(x) * ops.tan(x / 4), lambda x: np.expm1(x) * np.tan(x / 4), A),
+    (lambda x: ops.sinh(x) + 2 * ops.cosh(x), lambda x: np.sinh(x) + 2 * np.cosh(x), A),
+    (lambda x: ops.atan(x), np.atan, A),
+    (lambda x, y: ops.atan2(x, y), np.atan2, A + np.sign(A), B + np.sign(B)),
+    (lambda x: ops.log2(x) - ops.log10(x), lambda x: np.log2(x) - np.log10(x), POSITIVE),
+    (lambda x, y: ops.logaddexp(x, y), np.logaddexp, A, ROW),
+    (lambda x, y: ops.lerp(x, ops.add(x, y, alpha=2), 0.25), lambda x, y: x + y / 2, A, B),
+    (lambda x: ops.hardswish(x), lambda x: x * (x / 6 + 0.5).clip(0, 1), A * 3),
+    (lambda x: ops.hardsigmoid(ops.hardtanh(x)), lambda x: x.clip(-1, 1) / 6 + 0.5, A),
+    (lambda x: ops.mish(x), lambda x: x * np.tanh(np.logaddexp(x, 0)), A),
+    (lambda x: ops.celu(x, 2.0), lambda x: np.where(x > 0, x, 2 * np.expm1(x / 2)), A),
+    (lambda x: ops.selu(x), lambda x: np.where(x > 0, 1.050701 * x, 1.7580993 * np.expm1(x)), A),
+    (lambda x: ops.softsign(ops.logsigmoid(x)), lambda x: 1 / (1 + np.logaddexp(0, -x)) - 1, A),
+    (lambda x: ops.glu(x), lambda x: x[:, :2] * f.sigmoid(x[:, 2:]), A),
+    (lambda x, w: ops.prelu(x, w), lambda x, w: np.where(x > 0, x, x * w), A, ROW),
+    (lambda x: ops.prod(x, (0, 2)), lambda x: x.prod((0, 2)), CUBE),
+    (lambda x: ops.cumprod(x, 1), lambda x: x.cumprod(1), A * (A > -1)),
+    (lambda x: ops.norm(x) * ops.norm(x, 1, 0), lambda x: np.linalg.norm(x) * abs(x).sum(0), A),
+    (lambda x: ops.roll(x, (1, -5), (0, 2)), lambda x: np.roll(x, (1, -5), (0, 2)), CUBE),
+    (lambda x: ops.sort(x, 0)[0], lambda x: np.sort(x, 0), A),
+    (lambda x: ops.topk(x, 2)[0], lambda x: np.sort(x)[:, :1:-1], A),
+    (lambda x, y: ops.tensor_dot(x, y, 2), np.tensordot, CUBE, A),
+    (lambda x, y: ops.bias_add(x, y), lambda x, y: x + y[:, None], CUBE, ROW[:3]),
+    (lambda x: ops.adaptive_max_pool2d(x, (1, None)), lambda x: x.max(2, keepdims=True), IMAGE),
     (lambda x: ops.gelu(x), f.exact_gelu, A),
     (lambda x: ops.clamp(x, -0.5, 1), lambda x: x.clip(-0.5, 1), A),
     (lambda x, y: ops.where(x > y, x, 2 * y), lambda x, y: np.where(x > y, x, 2 * y), A, ROW),
@@ -73,6 +99,38 @@ SMOOTH = [
 ]
 OTHERS = [
     (lambda x: ops.floor(x) * ops.ceil(x), lambda x: np.floor(x) * np.ceil(x), A * 3),
+    (lambda x: ops.round(x) * ops.trunc(x), lambda x: x.round() * np.trunc(x), QUARTERS),
+    (lambda x: ops.nan_to_num(x, 1, 2, 3), lambda x: np.array([0.0, -1, 2, 3, 1]), EDGES),
+    (lambda x: ops.isclose(x, x + 1e-6), lambda x: np.isclose(x, x + 1e-6), EDGES),
+    (lambda x: ops.clip_by_value([ops.clip(x, -1)], None, 1)[0], lambda x: x.clip(-1, 1), A),
+    (lambda x: ops.clip_by_global_norm([x, x])[1], lambda x: x / np.linalg.norm([x, x]), A),
+    (lambda x: ops.cosine_similarity(x, -x), lambda x: -np.ones(3), A),
+    (lambda x: ops.count_nonzero(x), lambda x: np.int32(4), PICKS),
+    (lambda x: ops.floor_div(ops.bitwise_or(x, 4), 2), lambda x: (x | 4) // 2, PICKS),
+    (lambda x: ops.bitwise_xor(ops.bitwise_and(x, 2), 1), lambda x: x & 2 ^ 1, PICKS),
+    (lambda x: ops.movedim(ops.permute(x, (1, 0, 2)), -1, 0), np.transpose, CUBE),
+    (lambda x: ops.repeat_interleave(x, [1, 0, 2], 0), lambda x: x[[0, 2, 2]], A),
+    (lambda x: ops.repeat_elements(x, 2, -1), lambda x: x.repeat(2, 1), A),
+    (lambda x: ops.tensor_split(ops.unbind(x)[1], 3)[1], lambda x: x[1, 2:3], A),
+    (lambda x: ops.stack(ops.meshgrid(x, x[:2])), lambda x: np.meshgrid(x, x[:2]), ROW),
+    (lambda x: ops.diag(ops.diagonal(x, 1)), lambda x: np.diag(x.diagonal(1)), A),
+    (lambda x: ops.outer(x, ops.depend(x, None)), lambda x: np.outer(x, x), ROW),
+    (lambda x: ops.fill(ops.dtype(x), ops.shape(x), ops.size(x)), lambda x: x * 0 + 12, A),
+    (lambda x: x * ops.rank(x), lambda x: x * 2, A),
+    (lambda x, at: ops.index_select(x, 1, at[0]), lambda x, at: x[:, at[0]], A, PICKS),
+    (lambda x, at: ops.gather_nd(x.T, at), lambda x, at: x.T[*at.T], A, PICKS),
+    (lambda at: ops.scatter_nd(at[:, 1:], at, (3, 2)), lambda at: [[5, 0], [1, 1], [0, 0]], PICKS),
+    (lambda at: ops.tensor_scatter_add(at, at[:, 1:], at)[0], lambda at: [8, 0], PICKS),
+    (lambda at: ops.tensor_scatter_update(at, at[:, 1:], -at)[0], lambda at: [-2, 0], PICKS),
+    (lambda at: ops.scatter(at, 1, at[:, 1:], 7), lambda at: [[7, 0], [1, 7], [7, 0]], PICKS),
+    (lambda at: ops.unsorted_segment_sum(at, at - 1, 2), lambda at: [2, 2], PICKS),
+    (lambda x: ops.unfold(x, 2, stride=2)[0, 5], lambda x: x[0, 1, ::2, 1::2].ravel(), IMAGE),
+    (lambda x: ops.pixel_unshuffle(x, 2)[0, 5], lambda x: x[0, 1, ::2, 1::2], IMAGE),
+    (lambda x: ops.pixel_shuffle(ops.pixel_unshuffle(x, 2), 2), lambda x: x, IMAGE),
+    (lambda x: ops.adaptive_avg_pool1d(x, 3), lambda x: (x[..., 1:] + x[..., :-1]) / 2, CUBE),
+    (lambda x: ops.adaptive_avg_pool3d(x, 1), lambda x: x.mean(keepdims=True), IMAGE),
+    (lambda x: ops.max_pool3d(x[None], (2, 4, 4)), lambda x: x[None].max(keepdims=True), IMAGE),
+    (lambda x: ops.avg_pool3d(x[None], (2, 4, 4)), lambda x: x[None].mean(keepdims=True), IMAGE),
     (lambda x: ops.sign(x), np.sign, EDGES),
     (lambda x: ops.maximum(x, 0) + ops.minimum(x, 1), lambda x: x.clip(0) + x.clip(max=1), A),
     (lambda x: ops.remainder(x, 3), lambda x: x % 3, np.arange(-4, 5)),
@@ -91,6 +149,7 @@ OTHERS = [
     (lambda x: ops.max(x, 0)[1], lambda x: x.argmax(0), A),
     (lambda x: ops.cumsum(x > 0, 0), lambda x: (x > 0).cumsum(0), A),
     (lambda x: ops.vector_norm(x, np.inf), lambda x: abs(x).max(), A),
+    (lambda x, y: ops.einsum("...i,...i", x, y), lambda x, y: (x * y).sum(-1), CUBE, A),
     (lambda x: ops.einsum("ji", x), np.transpose, A),
     (lambda x: ops.reshape(ops.flatten(x), (-1, 6)), lambda x: x.reshape(4, 6), CUBE),
     (lambda x: ops.transpose(ops.swapaxes(x, 0, 1), (2, 0, 1)), np.transpose, CUBE),
@@ -137,6 +196,7 @@ def test_every_export_is_tested_here_or_through_a_layer():
     root = Path(__file__).parents[2]
     files = [*(root / "tests/ops").glob("*.py"), *(root / "mstrain/nn").rglob("*.py")]
     used = {name for file in files for name in re.findall(r"\bops\.(\w+)", file.read_text())}
+    used |= {pair.split(":")[0] for pair in WITHOUT_SETTINGS.split()}  # see test_tables.py
     assert set(ops.__all__) - used <= {"ApplyMomentum"}  # which the recorded cases cover
 
 
@@ -218,7 +278,6 @@ def test_random_tensors_have_their_distributions(mode):
         (lambda x: ops.tril(x[0]), "no diagonal"),
         (lambda x: ops.one_hot(x, 3), "must be integers"),
         (lambda x: ops.einsum("ii", x), "its own letter"),
-        (lambda x: ops.einsum("...i->i", x), "its own letter"),
         (lambda x: ops.einsum("ijk", x), "does not describe"),
         (lambda x: ops.MatMul()(x[None], x.T), r"\(rows, columns\)"),
         (lambda x: ops.SoftmaxCrossEntropyWithLogits()(x, x[:, 0]), "one-hot"),

@@ -8,6 +8,7 @@ from mstrain.nn.layers.containers import *
 from mstrain.nn.layers.convolution import *
 from mstrain.nn.layers.dense import *
 from mstrain.nn.layers.embedding import *
+from mstrain.nn.layers.functions import *
 from mstrain.nn.layers.gradient import *
 from mstrain.nn.layers.joins import *
 from mstrain.nn.layers.normalization import *

@@ -1,18 +1,20 @@
 """Nonlinearities as cells."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from mstrain import ops
-from mstrain.core import Tensor, register
+from mstrain.core import Parameter, Tensor, float32, register
 from mstrain.core.registry import lookup
 from mstrain.nn.cell import Cell
-from mstrain.ops.arguments import choice, flag
+from mstrain.ops.arguments import choice, count, flag
 
 __all__ = [
     "ELU",
     "GELU",
     "LeakyReLU",
     "LogSoftmax",
+    "PReLU",
     "ReLU",
     "ReLU6",
     "SiLU",
@@ -130,3 +132,16 @@ class LogSoftmax(Softmax):
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.log_softmax(x, self.axis)
+
+
+class PReLU(Cell):
+    """x above zero, and elsewhere x times a learned slope for each channel, or one for all."""
+
+    favours_half = True
+
+    def __init__(self, channel: int = 1, w: float | Sequence[float] | Tensor = 0.25) -> None:
+        super().__init__()
+        self.w = Parameter(Tensor(w, float32).broadcast_to((count("channel", channel),)), "a")
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.prelu(x, self.w)

@@ -7,9 +7,10 @@ from mstrain.core import Tensor, register
 from mstrain.core.shapes import axis_of, with_size
 from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
-from mstrain.ops.arguments import fraction
+from mstrain.ops.arguments import accepting, fraction
+from mstrain.ops.sampling import dropout_along
 
-__all__ = ["Dropout", "Flatten", "Identity", "Unflatten"]
+__all__ = ["DropPath", "Dropout", "Dropout2d", "Flatten", "Identity", "Unflatten"]
 
 
 @register
@@ -56,6 +57,7 @@ class Dropout(Cell):
             raise UsageError("write Dropout(p=...) with the share to drop, which is 1 - keep_prob")
         return super().__new__(cls)
 
+    @accepting(dtype=Any)
     def __init__(self, *, p: float = 0.5) -> None:
         super().__init__()
         self.p = fraction("p", p)
@@ -65,3 +67,28 @@ class Dropout(Cell):
 
     def extend_repr(self) -> str:
         return f"p={self.p}"
+
+
+@register
+class DropPath(Cell):
+    """Stochastic depth: in training, zeroes whole samples with probability p (Huang et al., 2016).
+
+    The others are scaled up. Put it at the end of a residual branch.
+    """
+
+    def __init__(self, p: float = 0.1) -> None:
+        super().__init__()
+        self.p = fraction("p", p)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return dropout_along(x, 1, self.p, self.training)
+
+
+class Dropout2d(DropPath):
+    """In training, zeroes whole channels with probability p and scales up the others."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.dropout2d(x, self.p, self.training)

@@ -45,6 +45,22 @@ class CellList(Cell):
         self._insert(next(name for name in map(str, count(len(taken))) if name not in taken), cell)
         return self
 
+    def insert(self, index: int, cell: Cell) -> None:
+        """Put the cell before position `index`, and renumber those after it."""
+        cells = self.cells()
+        cells.insert(index, cell)
+        self._refill(cells)
+
+    def __delitem__(self, index: int | slice) -> None:
+        cells = self.cells()
+        del cells[index]
+        self._refill(cells)
+
+    def _refill(self, cells: list[Cell]) -> None:
+        for name in self.name_cells():
+            delattr(self, name)
+        self.extend(cells)
+
     def extend(self, cells: Iterable[Cell]) -> Self:
         for cell in list(cells):
             self.append(cell)

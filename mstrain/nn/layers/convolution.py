@@ -3,15 +3,15 @@
 from typing import Any
 
 from mstrain import ops
-from mstrain.core import Tensor, register
+from mstrain.core import Tensor, float32, register
 from mstrain.core.shapes import Shape, Spec
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, weight_and_bias
 from mstrain.nn.layers.shape_inference import size_along
-from mstrain.ops.arguments import count, counts, divisor
-from mstrain.ops.windows import Padding2d, PadMode, Size2d, windows
+from mstrain.ops.arguments import accepting, count, counts, divisor
+from mstrain.ops.windows import Padding2d, Padding3d, PadMode, Size2d, Size3d, windows
 
-__all__ = ["Conv1d", "Conv2d", "Conv2dTranspose"]
+__all__ = ["Conv1d", "Conv1dTranspose", "Conv2d", "Conv2dTranspose", "Conv3d"]
 
 
 class Convolution(Cell):
@@ -50,6 +50,7 @@ class Conv1d(Convolution):
     The weight is (out, in / group, 1, kernel_size), as in MindSpore's checkpoints.
     """
 
+    @accepting(dtype=float32)
     def __init__(
         self,
         in_channels: int,
@@ -83,6 +84,7 @@ class Conv2d(Convolution):
     (1, 8, 4, 4)
     """
 
+    @accepting(dtype=float32, data_format="NCHW")
     def __init__(
         self,
         in_channels: int,
@@ -104,8 +106,14 @@ class Conv2d(Convolution):
         self.initialize(has_bias, weight_init, bias_init)
 
     def construct(self, x: Tensor) -> Tensor:
+        return Conv2d.conv2d(self, x, self.weight, self.bias)
+
+    def conv2d(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Convolve with any weight. Subclasses written for MindSpore call this and `bias_add`."""
         settings = self.stride, self.pad_mode, self.padding, self.dilation, self.group
-        return ops.conv2d(x, self.weight, self.bias, *settings)
+        return ops.conv2d(x, weight, bias, *settings)
+
+    bias_add = staticmethod(ops.bias_add)
 
 
 @register
@@ -115,6 +123,7 @@ class Conv2dTranspose(Conv2d):
     The weight is (in, out / group, rows, columns).
     """
 
+    @accepting(dtype=float32)
     def __init__(
         self,
         in_channels: int,
@@ -143,3 +152,47 @@ class Conv2dTranspose(Conv2d):
     def construct(self, x: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.group, self.dilation
         return ops.conv_transpose2d(x, self.weight, self.bias, *settings, pad_mode=self.pad_mode)
+
+
+@register
+class Conv3d(Convolution):
+    """A convolution over (batch, channels, depth, height, width)."""
+
+    @accepting(dtype=float32, data_format="NCDHW")
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size3d,
+        stride: Size3d = 1,
+        pad_mode: PadMode = "same",
+        padding: Padding3d = 0,
+        dilation: Size3d = 1,
+        group: int = 1,
+        has_bias: bool = False,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+    ) -> None:
+        moves = windows(3, kernel_size, stride, pad_mode, padding, dilation)
+        super().__init__(in_channels, out_channels, group, tuple(each.size for each in moves))
+        self.stride, self.dilation = stride, dilation
+        self.pad_mode, self.padding = pad_mode, padding
+        self.initialize(has_bias, weight_init, bias_init)
+
+    def construct(self, x: Tensor) -> Tensor:
+        settings = self.stride, self.pad_mode, self.padding, self.dilation, self.group
+        return ops.conv3d(x, self.weight, self.bias, *settings)
+
+
+class Conv1dTranspose(Conv1d):
+    """The adjoint of Conv1d. The weight is (in, out / group, 1, kernel_size)."""
+
+    def weight_shape(self) -> Shape:
+        return (self.in_channels, self.out_channels // self.group, *self.kernel_size)
+
+    def construct(self, x: Tensor) -> Tensor:
+        padding: Any = (0, 0, *counts("padding", self.padding, 2, least=0))
+        settings = (1, self.stride), padding, 0, self.group, (1, self.dilation)
+        row = x.expand_dims(2)
+        grown = ops.conv_transpose2d(row, self.weight, self.bias, *settings, pad_mode=self.pad_mode)
+        return grown.squeeze(2)

@@ -3,14 +3,14 @@
 from typing import Any
 
 from mstrain import ops
-from mstrain.core import Tensor, register
+from mstrain.core import Tensor, float32, register
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, weight_and_bias
 from mstrain.nn.layers.activations import ActivationName, get_activation
 from mstrain.nn.layers.shape_inference import size_along
-from mstrain.ops.arguments import count
+from mstrain.ops.arguments import accepting, count
 
 __all__ = ["Dense"]
 
@@ -27,6 +27,7 @@ class Dense(Cell):
     adapter: Cell | None = None
     """Its result for x is added before the activation. `add_lora` sets it."""
 
+    @accepting(dtype=float32)
     def __init__(
         self,
         in_channels: int,

@@ -3,15 +3,16 @@
 from typing import Any, ClassVar
 
 from mstrain import ops
-from mstrain.core import Parameter, Tensor, register
+from mstrain.core import Parameter, Tensor, float32, register
 from mstrain.core.shapes import Spec, axis_of
 from mstrain.errors import ShapeError
 from mstrain.nn.cell import Cell
 from mstrain.nn.initializers import Init, initializer
 from mstrain.nn.layers.shape_inference import size_along
-from mstrain.ops.arguments import count, counts, divisor, fraction, positive
+from mstrain.ops.arguments import accepting, count, counts, divisor, fraction, positive
+from mstrain.ops.normalization import layer_norm_and_moments
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "SyncBatchNorm"]
 
 
 class BatchNorm(Cell):
@@ -24,6 +25,7 @@ class BatchNorm(Cell):
     layouts: ClassVar[dict[int, str]]
     """The accepted inputs, by rank."""
 
+    @accepting(dtype=float32, data_format="NCHW")
     def __init__(
         self,
         num_features: int,
@@ -85,6 +87,7 @@ class LayerNorm(Cell):
 
     normalizes = True
 
+    @accepting(dtype=float32)
     def __init__(
         self,
         normalized_shape: int | tuple[int, ...],
@@ -117,6 +120,10 @@ class LayerNorm(Cell):
         covered = x.shape[axis_of(self.begin_norm_axis, x.ndim) :]
         return ops.layer_norm(x, covered, self.gamma, self.beta, self.epsilon)
 
+    def layer_norm(self, x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, mean and variance. Subclasses written for MindSpore call this."""
+        return layer_norm_and_moments(x, gamma, beta, self.begin_norm_axis, self.epsilon)
+
     def extend_repr(self) -> str:
         return f"{self.normalized_shape}, epsilon={self.epsilon}"
 
@@ -127,6 +134,7 @@ class GroupNorm(Cell):
 
     normalizes = True
 
+    @accepting(dtype=float32)
     def __init__(
         self,
         num_groups: int,
@@ -152,3 +160,16 @@ class GroupNorm(Cell):
 
     def extend_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
+
+
+@register
+class BatchNorm3d(BatchNorm):
+    """Batch normalization of (batch, channels, depth, height, width)."""
+
+    layouts: ClassVar = {5: "(batch, channels, depth, height, width)"}
+
+
+class SyncBatchNorm(BatchNorm):
+    """Every batch normalization here uses the whole batch, however the ranks share it."""
+
+    layouts: ClassVar = BatchNorm1d.layouts | BatchNorm2d.layouts | BatchNorm3d.layouts

@@ -3,11 +3,19 @@
 from mstrain import ops
 from mstrain.core import Tensor, register
 from mstrain.nn.cell import Cell
-from mstrain.ops.arguments import counts
-from mstrain.ops.pooling import avg_pool, max_pool
-from mstrain.ops.windows import Padding2d, PadMode, Size2d, Window, windows
+from mstrain.ops.arguments import accepting
+from mstrain.ops.pooling import avg_pool, grid_sizes, max_pool
+from mstrain.ops.windows import Padding2d, Padding3d, PadMode, Size2d, Size3d, Window, windows
 
-__all__ = ["AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2d"]
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+]
 
 
 class Pool(Cell):
@@ -26,6 +34,7 @@ class Pool(Cell):
 class MaxPool1d(Pool):
     """The largest element of each window of (batch, channels, length)."""
 
+    @accepting(return_indices=False)
     def __init__(
         self,
         kernel_size: int = 1,
@@ -46,6 +55,7 @@ class MaxPool1d(Pool):
 class MaxPool2d(Pool):
     """The largest element of each window of (batch, channels, height, width)."""
 
+    @accepting(return_indices=False, data_format="NCHW")
     def __init__(
         self,
         kernel_size: Size2d = 1,
@@ -86,6 +96,7 @@ class AvgPool1d(Pool):
 class AvgPool2d(Pool):
     """The mean of each window of (batch, channels, height, width)."""
 
+    @accepting(divisor_override=None, data_format="NCHW")
     def __init__(
         self,
         kernel_size: Size2d = 1,
@@ -106,10 +117,51 @@ class AvgPool2d(Pool):
 class AdaptiveAvgPool2d(Cell):
     """Means over a grid of output_size, whatever the image's size; 1 gives the global mean."""
 
-    def __init__(self, output_size: Size2d = 1) -> None:
+    def __init__(self, output_size: int | tuple[int | None, int | None] = 1) -> None:
         super().__init__()
-        rows, columns = counts("output_size", output_size, 2)
-        self.output_size = rows, columns
+        self.output_size = grid_sizes(output_size, 2)
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.adaptive_avg_pool2d(x, self.output_size)
+
+
+@register
+class MaxPool3d(Pool):
+    """The largest element of each window of (batch, channels, depth, height, width)."""
+
+    @accepting(return_indices=False)
+    def __init__(
+        self,
+        kernel_size: Size3d = 1,
+        stride: Size3d = 1,
+        pad_mode: PadMode = "valid",
+        padding: Padding3d = 0,
+        dilation: Size3d = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(windows(3, kernel_size, stride, pad_mode, padding, dilation), ceil_mode)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return max_pool(x, self.windows, self.ceil_mode)
+
+
+@register
+class AvgPool3d(Pool):
+    """The mean of each window of (batch, channels, depth, height, width)."""
+
+    @accepting(divisor_override=None)
+    def __init__(
+        self,
+        kernel_size: Size3d = 1,
+        stride: Size3d = 1,
+        pad_mode: PadMode = "valid",
+        padding: Padding3d = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(windows(3, kernel_size, stride, pad_mode, padding), ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def construct(self, x: Tensor) -> Tensor:
+        return avg_pool(x, self.windows, self.ceil_mode, self.count_include_pad)

@@ -15,6 +15,7 @@ from mstrain.errors import ShapeError, UsageError
 from mstrain.nn.cell import Cell
 from mstrain.ops.arguments import not_negative, positive
 from mstrain.runtime.attribute_tracking import require
+from mstrain.runtime.context import get_context
 
 __all__ = ["Optimizer", "Update"]
 
@@ -56,6 +57,8 @@ class Optimizer(Cell):
     """
 
     registry_kind = "optimizer"
+    needs_whole_batch = False
+    """Whether it compares the gradients of two steps, which must then be of the same data."""
 
     parameters: ParameterTuple
     _rate_names: tuple[str, ...] = ()
@@ -102,6 +105,15 @@ class Optimizer(Cell):
             if isinstance(value, Parameter) and value.shape == getattr(held, "shape", None):
                 value = Tensor(value)  # goes into the parameter, so nothing is compiled again
         super().__setattr__(name, value)
+
+    @property
+    def target(self) -> Any:
+        """The device that MindSpore's optimizers name. mstrain updates a weight where it lives."""
+        return vars(self).get("target", get_context("device_target"))
+
+    @target.setter
+    def target(self, target: Any) -> None:
+        vars(self)["target"] = target
 
     def _adopt(self, parameters: ParameterTuple) -> None:
         # Not as members: a parent of the optimizer would rename the network's weights.

@@ -229,6 +229,11 @@ def assemble(
     spec = resolve_optimizer(config.optimizer, steps, first_length, in_float16)
     rate, scale = build_rate(spec.learning_rate, steps_per_epoch), spec.loss_scale or 1.0
     optimizer = build_optimizer(spec, objective.trainable_params(), rate, steps_per_epoch)
+    if optimizer.needs_whole_batch and (samples > size or augmentations):
+        raise spec.entry.location.error(
+            f"{spec.type} must see the same data at every step; set `data.batch_size` to"
+            f" {samples}, and leave out `augment`"
+        )
     if not decisions.tracks_containers:
         detach_plain_containers(optimizer)
     step = build_step(objective, optimizer, scale, in_float16, config.train, average)

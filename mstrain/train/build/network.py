@@ -127,6 +127,8 @@ class _Builder:
         if spec.factory is nn.Embedding and (choices := self._choices(inputs[0])):
             inferred = inferred | {"vocab_size": _vocabulary_size(spec, choices)}
         cell = spec.with_defaults(**inferred).build(**{k: v.cell for k, v in nested.items()})
+        if not isinstance(cell, nn.Cell):
+            raise spec.entry.location.error(f"{spec.type} must return a Cell, not {cell!r}")
         if not self._tracks_containers:
             detach_plain_containers(cell)
         arguments = {**spec.arguments, **{key: each.spec for key, each in nested.items()}}
@@ -138,9 +140,7 @@ class _Builder:
                 raise _with_fix(error, spec, inferred) from None
 
     def _inferred(self, spec: CellSpec, inputs: tuple[Spec, ...]) -> dict[str, Any]:
-        assert isinstance(spec.factory, type)
-        assert issubclass(spec.factory, nn.Cell)
-        inferred = spec.factory.infer_arguments(*inputs)
+        inferred = getattr(spec.factory, "infer_arguments", nn.Cell.infer_arguments)(*inputs)
         is_convolution = spec is self._head and spec.factory is not nn.Dense
         if (width := self._task.head_width(per_pixel=is_convolution)) is not None:
             sizes = ["num_classes", "out_channels"] if spec is self._head else ["num_classes"]

@@ -18,7 +18,8 @@ from tests.formula_checks import (
 )
 
 ROWS, SEQUENCE, IMAGE = normal(5, 4), normal(2, 4, 7), normal(2, 4, 5, 6)
-TOKENS = normal(2, 3, 4)
+TOKENS, VOLUME = normal(2, 3, 4), normal(2, 4, 3, 2, 3)
+CUBES = [f.spans(range(-1, size - 1), 3) for size in VOLUME.shape[2:]]
 
 
 class Case(NamedTuple):
@@ -47,6 +48,12 @@ def learned(layer, formula, *inputs, **arguments):
 
 def batch_norm(p, x):
     return f.per_channel(f.standardized(x, (0, *range(2, x.ndim)), 1e-5), p["gamma"], p["beta"])
+
+
+def conv3d(p, x):
+    x = np.pad(x, [(0, 0)] * 2 + [(0, 1)] * 3)
+    planes = [sum(f.conv(x[:, :, top + k], p["weight"][:, :, k]) for k in (0, 1)) for top in (0, 2)]
+    return np.stack(planes, 2)
 
 
 def frozen_batch_norm(p, x):
@@ -78,6 +85,15 @@ CASES = [
     plain(nn.LogSoftmax, lambda x: np.log(f.softmax(x, 0)), axis=0),
     plain(nn.Identity, lambda x: x),
     plain(nn.Dropout, lambda x: x, p=0.0),
+    plain(nn.DropPath, lambda x: x, p=0.0),
+    plain(
+        nn.MaxPool3d, lambda x: f.pooled(x, np.max, *CUBES), VOLUME, kernel_size=3, pad_mode="same"
+    ),
+    plain(
+        nn.AvgPool3d, lambda x: f.pooled(x, np.mean, *CUBES), VOLUME, kernel_size=3, pad_mode="same"
+    ),
+    learned(nn.BatchNorm3d, batch_norm, VOLUME),
+    learned(nn.Conv3d, conv3d, VOLUME, out_channels=2, kernel_size=2, stride=(2, 1, 1), group=2),
     plain(nn.Flatten, lambda x: x.reshape(2, -1), IMAGE),
     plain(nn.Unflatten, lambda x: x.reshape(5, 2, 2), axis=1, unflattened_size=(2, -1)),
     plain(nn.Add, lambda a, b, c: a + b + c, ROWS, normal(4), normal(5, 1)),

@@ -1,0 +1,88 @@
+"""Reading and writing at the positions that another tensor holds."""
+
+from math import prod
+
+import numpy as np
+
+from mstrain.core import Tensor, int32, primitives
+from mstrain.core.indexing import assigned
+from mstrain.core.shapes import axis_of
+from mstrain.core.tensor import Operand
+from mstrain.errors import ShapeError
+from mstrain.ops.creation import zeros
+from mstrain.ops.movement import broadcast_tensors, gather, unstack
+
+__all__ = [
+    "gather_nd",
+    "index_select",
+    "masked_select",
+    "nonzero",
+    "scatter",
+    "scatter_nd",
+    "tensor_scatter_add",
+    "tensor_scatter_update",
+    "unique",
+    "unsorted_segment_sum",
+]
+
+
+def index_select(input: Tensor, axis: int, index: Tensor) -> Tensor:
+    return gather(input, index, axis)
+
+
+def gather_nd(input_x: Tensor, indices: Tensor) -> Tensor:
+    """The slice at each row of `indices`, which is a position in the first axes."""
+    return input_x[unstack(indices, -1)]
+
+
+def tensor_scatter_update(input_x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """Replace the slices that `gather_nd` would read. The last of several updates wins."""
+    return assigned(input_x, unstack(indices, -1), updates)
+
+
+def tensor_scatter_add(input_x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """Add to the slices that `gather_nd` would read."""
+    leading = input_x.shape[: indices.shape[-1]]
+    # Counted from 1, since a position outside the tensor reads as 0.
+    numbered = primitives.iota(size=prod(leading), dtype=int32).reshape(leading) + 1
+    places = gather_nd(numbered, indices) - 1
+    return input_x + unsorted_segment_sum(updates, places, numbered.size).reshape(input_x.shape)
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor_scatter_add(zeros(shape, updates.dtype), indices, updates)
+
+
+def scatter(input: Tensor, axis: int, index: Tensor, src: Operand) -> Tensor:
+    """Replace the elements that `gather_elements` would read."""
+    if index.ndim != input.ndim:
+        raise ShapeError(f"scatter: {index.shape} and {input.shape} differ in rank")
+    key: list[Operand] = list(np.indices(index.shape, sparse=True))
+    key[axis_of(axis, input.ndim)] = index
+    return assigned(input, tuple(key), src)
+
+
+def unsorted_segment_sum(input_x: Tensor, segment_ids: Tensor, num_segments: int) -> Tensor:
+    """Sum the slices that have the same id. Those with a negative id are left out."""
+    ids = primitives.where(segment_ids < 0, num_segments, segment_ids)
+    return primitives.scatter_add(input_x, ids, axis=0, size=int(num_segments))
+
+
+# The shapes of the next three depend on values, so they need pynative mode or constant inputs.
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = broadcast_tensors(input, mask)
+    return input[mask]
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    places = Tensor(np.argwhere(input.array()))
+    return unstack(places, 1) if as_tuple else places
+
+
+def unique(input: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct values in the order of their first use, and each element's place among them."""
+    _, firsts, places = np.unique(input.array(), return_index=True, return_inverse=True)
+    ranks = firsts.argsort().argsort()
+    return input.flatten()[np.sort(firsts)], Tensor(ranks[places], int32)
