@@ -7,6 +7,7 @@ the same whoever reads it, and whenever.
 from mstrain.data.augment.base import Augmentation, fit_augmentations
 from mstrain.data.augment.mixing import Cutmix, Mixing, Mixup
 from mstrain.data.augment.normalize import Normalize, normalization
+from mstrain.data.augment.photos import ColorJitter, RandAugment
 from mstrain.data.augment.transforms import (
     Erasing,
     Flip,
@@ -18,6 +19,7 @@ from mstrain.data.augment.transforms import (
 
 __all__ = [
     "Augmentation",
+    "ColorJitter",
     "Cutmix",
     "Erasing",
     "Flip",
@@ -25,6 +27,7 @@ __all__ = [
     "Mixup",
     "Normalize",
     "PadCrop",
+    "RandAugment",
     "RandomResizedCrop",
     "Transform",
     "fit_augmentations",

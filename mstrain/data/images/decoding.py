@@ -135,11 +135,11 @@ def framed(image: Image, frame: Frame, crop: Crop | None) -> Sequence[Image]:
     scale = max(frame.width / (right - left), frame.height / (bottom - top))
     if scale <= 0.5:  # a JPEG can be decoded at a half, a quarter or an eighth of its size
         image.draft(None, (ceil(image.width * scale), ceil(image.height * scale)))
+    resampling = Resampling.BICUBIC if frame.bicubic else Resampling.BILINEAR
     if frame.deep:
         planes = _deep_planes(image, frame.channels)
-        return [each.resize(size, Resampling.BILINEAR, box_in(*each.size)) for each in planes]
+        return [each.resize(size, resampling, box_in(*each.size)) for each in planes]
     ImageOps.exif_transpose(image, in_place=True)
-    resampling = Resampling.BICUBIC if frame.bicubic else Resampling.BILINEAR
     image = _plain(image).resize(size, resampling, box_in(*image.size))
     fits = len(image.mode) == frame.channels
     return (image if fits else image.convert(_MODES[frame.channels])).split()

@@ -50,6 +50,7 @@ class ImageFolder(FileSource):
 
     `size` is a side or [height, width]. It defaults to the images' own if they share one of up
     to 224 pixels, and else to 224. `crop_fraction` keeps only that much of the middle.
+    `interpolation` is bilinear, or what a pretrained model was trained with, unless it is given.
 
     With `masks`, a folder of masks named as the images are, each pixel has a class, and images
     are stretched to `size` whole. Pixels of the value `mask_ignore` are not trained on or scored.
@@ -72,11 +73,13 @@ class ImageFolder(FileSource):
         split: SplitRule = "auto",
         test_path: Path | None = None,
         test_fraction: EvalFraction = 0.0,
+        interpolation: Literal["bilinear", "bicubic"] | None = None,
     ) -> None:
         super().__init__(path, eval_path, eval_fraction, split, test_path, test_fraction)
         self.size = (size, size) if isinstance(size, int) else size
         self.channels, self.crop_fraction = channels, crop_fraction
         self.masks, self.eval_masks, self.mask_ignore = masks, eval_masks, mask_ignore
+        self.interpolation = interpolation
         self.has_parts, self._finds_parts = has_parts, True
         if masks is None and (eval_masks, mask_ignore) != (None, None):
             raise UsageError("`eval_masks` and `mask_ignore` need `masks`")
@@ -165,6 +168,7 @@ class ImageFolder(FileSource):
             fitted={
                 "crop_fraction": None,
                 "deep": frame.deep,
+                "bicubic": frame.bicubic,
                 "masks": {"values": values, "palette": palette, "ignored": self.mask_ignore},
             },
             notes=(*notes, *more_notes),
@@ -251,7 +255,8 @@ class ImageFolder(FileSource):
             wanted = image_preparation(request.model)
             height, width = self.size or (wanted.height, wanted.width)
             fraction = wanted.crop_fraction if crop_fraction == 1 else crop_fraction
-            return Frame(len(wanted.mean), height, width, fraction, bicubic=wanted.bicubic)
+            bicubic = self.interpolation == "bicubic" if self.interpolation else wanted.bicubic
+            return Frame(len(wanted.mean), height, width, fraction, bicubic=bicubic)
         first, *others = {(each.height, each.width) for each in found}
         shared = not others and max(first) <= USUAL_SIDE
         size = first if shared else (USUAL_SIDE, USUAL_SIDE)
@@ -259,7 +264,9 @@ class ImageFolder(FileSource):
             size = request.inherited("input")["shape"][1:]
         height, width = self.size or size
         deep = request.stored.get("deep", False) if request.stored else all(x.deep for x in found)
-        return Frame(self.channels, height, width, crop_fraction, deep)
+        return Frame(
+            self.channels, height, width, crop_fraction, deep, self.interpolation == "bicubic"
+        )
 
 
 def _full_scale_for(request: Request, frame: Frame) -> float | None:

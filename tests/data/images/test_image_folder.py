@@ -188,3 +188,13 @@ def test_deep_images_keep_their_values(tmp_path, kind):
     Image.new("L", (5, 4)).save(plain := tmp_path / "plain.png")
     with pytest.raises(UsageError, match=r"plain\.png .*8 bits a value"):
         source.read(plain, data.fitted).inputs[:]
+
+
+def test_bicubic_resizing_also_applies_to_later_images(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8))
+    noise.save(painted(tmp_path, PETS) / "cat/0.png")
+    source = ImageFolder(tmp_path, 8, eval_fraction=0, interpolation="bicubic")
+    data = source.load(0)
+    expected = np.moveaxis(noise.resize((8, 8), Image.Resampling.BICUBIC), -1, 0)
+    assert_array_equal(data.train.inputs[:][0], expected)
+    assert_array_equal(source.read(tmp_path, stored(data)).inputs[:][0], expected)
