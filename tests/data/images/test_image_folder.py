@@ -195,6 +195,6 @@ def test_bicubic_resizing_also_applies_to_later_images(tmp_path):
     noise.save(painted(tmp_path, PETS) / "cat/0.png")
     source = ImageFolder(tmp_path, 8, eval_fraction=0, interpolation="bicubic")
     data = source.load(0)
-    expected = np.moveaxis(noise.resize((8, 8), Image.Resampling.BICUBIC), -1, 0)
+    expected = np.array(noise.resize((8, 8), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
     assert_array_equal(data.train.inputs[:][0], expected)
     assert_array_equal(source.read(tmp_path, stored(data)).inputs[:][0], expected)
