@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mstrain.backends.gpu.eager import Eager
 from mstrain.backends.gpu.planner import explanation_of
+from mstrain.backends.gpu.runtime.algorithms import is_offered
 from mstrain.backends.gpu.runtime.arrays import GpuArray
 from mstrain.backends.gpu.runtime.device import Device
 from mstrain.backends.gpu.runtime.executable import Executable
@@ -26,8 +28,9 @@ class GpuExecutor:
     """Takes arrays from the host or the device, and returns them on the device without waiting."""
 
     def __init__(self, device: Device, target: GpuTarget) -> None:
-        self.device, self.target = device, target
-        self._eager = Eager(device, target)
+        offered = partial(is_offered, device, target.tf32, target.deterministic)
+        self.device, self.target = device, replace(target, offered=offered)
+        self._eager = Eager(device, self.target)
 
     def run(
         self, primitive: Primitive, arrays: Sequence[Array], params: Mapping[str, Any], spec: Spec

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from mstrain.backends.gpu.codegen.emit import launch_of
-from mstrain.backends.gpu.runtime.executable import arena_of, library_call
+from mstrain.backends.gpu.libraries.calls import library_call
+from mstrain.backends.gpu.runtime.executable import arena_of
 from mstrain.backends.gpu.schedule.launch_grouping import grouped
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler import Explanation, KernelSummary, Plan, make_plan

@@ -80,15 +80,18 @@ def _schedule(exchanges: Sequence[Exchange]) -> Iterator[list[Node]]:
             if each.stage == stage and waiting.keys().isdisjoint(each.after)
         ]
         kind = waiting[max(ready, key=chains.__getitem__)].kind
+        nodes = [waiting.pop(index).node for index in ready if waiting[index].kind == kind]
+        # The optimizer asks for gradients from the first layer on, and the last is ready first.
+        way = -1 if any(node.origin.backward for node in nodes) else 1
         members: list[Node] = []
         size = 0
-        for node in [waiting.pop(index).node for index in ready if waiting[index].kind == kind]:
+        for node in nodes[::way]:
             if members and size + message_bytes(node) > BUCKET_BYTES:
-                yield members
+                yield members[::way]
                 members, size = [], 0
             members.append(node)
             size += message_bytes(node)
-        yield members
+        yield members[::way]
 
 
 def _joined(members: Sequence[Node], previous: Sequence[Node]) -> Node:

@@ -1,18 +1,18 @@
 """A test that takes `gpu` runs on emulated GPUs, in both thread orders, and on a real one."""
 
+import os
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 from mstrain import context
 from mstrain.backends.gpu import GpuExecutor, GpuTarget, open_device
-from mstrain.backends.gpu.libraries import loader, nvrtc
-from mstrain.backends.gpu.runtime import executable
+from mstrain.backends.gpu.libraries import loader
+from mstrain.backends.gpu.runtime import algorithms
 from mstrain.errors import UsageError
+from tests.backends.gpu.emulation.install import install
 from tests.backends.gpu.emulation.kernels import HostKernels
-from tests.backends.gpu.emulation.libraries import CublasLtOnHost, CudnnOnHost
-from tests.backends.gpu.emulation.runtime import EmulatedGpu
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +33,7 @@ def host_kernels(wheels, tmp_path_factory):
 
 def forget_devices():
     context.set_context(device_target="CPU")
-    for remembered in open_device, context._gpu, executable._planned:
+    for remembered in open_device, context._gpu, algorithms.algorithm_for, algorithms.is_offered:
         remembered.cache_clear()
 
 
@@ -47,17 +47,7 @@ def no_device_yet():
 @pytest.fixture
 def emulate(host_kernels, no_device_yet, monkeypatch):
     """Puts an emulated GPU in the place of the libraries, and returns it."""
-
-    def install(backwards=False):
-        gpu = EmulatedGpu(host_kernels, backwards)
-        gpu.cublaslt = CublasLtOnHost(gpu, loader.cublaslt())
-        gpu.cudnn = CudnnOnHost(gpu, loader.cudnn())
-        for name in "cupy", "cublaslt", "cudnn":
-            monkeypatch.setattr(loader, name, lambda name=name: getattr(gpu, name))
-        monkeypatch.setattr(nvrtc, "cubin", lambda source, architecture: source.encode())
-        return gpu
-
-    return install
+    return partial(install, host_kernels, monkeypatch.setattr)
 
 
 @pytest.fixture
@@ -67,6 +57,8 @@ def emulated(emulate):
 
 @pytest.fixture
 def hardware(request):
+    if os.environ.get("MSTRAIN_EMULATE_GPU"):  # to rehearse benchmarks/gpu_check.py
+        request.getfixturevalue("emulated")
     try:
         open_device()
     except UsageError as error:

@@ -65,6 +65,8 @@ def test_a_receiver_may_drop_an_array_that_it_has_yet_to_read(
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), bfloat16], ids=str)
 def test_exchange_with_cupy(dtype):
     cupy, values = loader.cupy(), normal(300, 40, dtype=dtype)
+    if not hasattr(cupy, "asarray"):
+        pytest.skip("the emulation has none of CuPy's arithmetic")
     context.set_context(device_target="GPU")
     theirs = cupy.asarray(values)
     doubled = Tensor(theirs[::-1].T) * 2

@@ -12,8 +12,8 @@ import pytest
 from mstrain import context, models, nn, ops
 from mstrain.backends.gpu import GpuTarget
 from mstrain.backends.gpu.libraries import cublaslt, loader, nvrtc
-from mstrain.backends.gpu.libraries.cudnn import MOST_WORKSPACE, Convolution, PlannedConvolution
-from mstrain.backends.gpu.runtime.executable import library_call
+from mstrain.backends.gpu.libraries.calls import library_call
+from mstrain.backends.gpu.libraries.convolution import Convolution, PlannedConvolution
 from mstrain.compiler import make_plan
 from mstrain.core import executor
 from mstrain.core.dtypes import bfloat16, float16, float32, int32
@@ -24,7 +24,7 @@ from mstrain.train.build.experiment import assembled
 from tests.backends.gpu.configs import NAMES, packaged
 from tests.backends.gpu.emulation import runtime
 from tests.backends.gpu.emulation.kernels import joined
-from tests.backends.gpu.emulation.libraries import h100
+from tests.backends.gpu.emulation.libraries import H100, h100
 from tests.backends.gpu.test_kernels import launches_of
 from tests.backends.gpu.test_primitives import cases_in
 
@@ -107,9 +107,20 @@ def test_cudnn_plans_every_convolution_of_resnet50(dtype, tf32):
     assert len(convolutions) == 3 * 53 - 1  # the images need no gradient
     for each in set(convolutions):
         planned = PlannedConvolution(cudnn, each._replace(dtype=dtype), tf32, True, **h100(cudnn))
-        assert planned.workspace_bytes <= MOST_WORKSPACE
-        assert planned._graph.get_execution_plan_count() > 0
-        assert tuple(planned._tensors[-1].get_dim()) == each.shapes[-1]
+        assert tuple([*planned._places][-1].get_dim()) == each.shapes[-1]
+        if dtype == float32 and not tf32:  # transposing would take up to 980 MiB
+            assert planned.workspace_bytes < 300 << 20
+        elif dtype != float16:  # where two of the first choices have a note that we shun
+            planned._graph.build_plan_at_index(0)  # raises if the first choice was ruled out
+
+
+def test_a_larger_batch_keeps_its_engine():
+    cudnn, stem = loader.cudnn(), convolutions_of_resnet50()[-1]
+    image, grad, weight = stem.shapes
+    doubled = stem._replace(shapes=((512, *image[1:]), (512, *grad[1:]), weight))
+    planned = PlannedConvolution(cudnn, doubled, True, True, **h100(cudnn))
+    planned._graph.build_plan_at_index(0)
+    assert planned.workspace_bytes > 1 << 30
 
 
 def test_a_convolution_that_cudnn_refuses_is_named():
@@ -117,6 +128,37 @@ def test_a_convolution_that_cudnn_refuses_is_named():
     impossible = stem._replace(geometry=stem.geometry._replace(stride=(3, 3)))
     with pytest.raises(RunError, match=r"no deterministic algorithm for cuDNN: conv_fprop[^\n]*$"):
         PlannedConvolution(cudnn, impossible, False, True, **h100(cudnn))
+
+
+PLAN_ATTENTION = """
+import sys
+from itertools import product
+from mstrain import bfloat16, float16
+from mstrain.backends.gpu.libraries import attention, loader
+from mstrain.errors import RunError
+
+cudnn = loader.cudnn()
+h100 = {"device_property": cudnn.create_device_properties(sys.argv[1]), "sm_version": 90}
+flags = [False, True]
+for dtype, groups, n, *options in product([bfloat16, float16], [9, 3], [64, 12], *[flags] * 3):
+    call = attention.Attention(dtype, (4, 200, 9, n), (4, 200, groups, n), 0.125, *options)
+    print("CALL", call, flush=True)
+    try:
+        attention.PlannedAttention(cudnn, call, True, **h100)
+        print("PLANNED", flush=True)
+    except RunError:
+        pass
+"""
+
+
+def test_an_engine_for_attention_gets_as_far_as_needing_the_driver(monkeypatch):
+    monkeypatch.setenv("CUDNN_LOGLEVEL_DBG", "2")
+    monkeypatch.setenv("CUDNN_LOGDEST_DBG", "stdout")
+    command = [sys.executable, "-c", PLAN_ATTENTION, H100.read_text()]
+    _, *logs = subprocess.check_output(command, text=True).split("CALL ")
+    reached = {x.partition("\n")[0]: "libcuda == nullptr" in x or "PLANNED" in x for x in logs}
+    assert len(reached) == 64
+    assert reached == {call: " 64)" in call for call in reached}
 
 
 @pytest.mark.usefixtures("host_kernels")

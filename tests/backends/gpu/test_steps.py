@@ -117,7 +117,7 @@ def test_a_step_that_overflows_changes_only_the_scale(gpu):
 
 
 def test_the_context_chooses_the_gpu_and_lets_it_go(emulated, mode):
-    layer = nn.Dense(8, 3)
+    layer = nn.Dense(8, 3, activation="tanh")
     x = Tensor(normal(5, 8))
     context.set_context(device_target="gpu")
     on_gpu = layer(x)

@@ -51,6 +51,17 @@ class InstructionEmitter:
         else:
             yield
 
+    @contextmanager
+    def _each_live_lane(self, wanted: bool) -> Iterator[None]:
+        """Leave out the lanes beyond a row's end. Loading them was safe, as vectors are aligned."""
+        with self.each_lane(wanted), self.builder.when(self._inside("lane") * wanted):
+            yield
+
+    def _inside(self, lane: str) -> str:
+        """The condition that the lane lies within its row, or nothing if all lanes do."""
+        *outer, width = self.kernel.extents
+        return f"i{len(outer)} + {lane} < {width}" if width % self.lanes else ""
+
     def variable(self, index: int, name: str) -> str:
         """Declare room for an instruction's value in all its lanes."""
         if self.per_lane[index]:
@@ -68,7 +79,7 @@ class InstructionEmitter:
         """Compute values that stay known for the rest of the open block."""
         varying = self._prepare(indices)
         names = {index: self.variable(index, f"v{index}") for index in varying}
-        with self.each_lane(bool(varying)):
+        with self._each_live_lane(bool(varying)):
             for index, name in names.items():
                 self.builder.do(f"{name} = {self._value(index)}")
                 self.values[index] = name
@@ -84,14 +95,26 @@ class InstructionEmitter:
             packed = [index for index in effects if self._is_packed(index)]
             for index in packed:
                 self.builder.do(f"{self._pack_type(index)} p{index}")
-            with self.each_lane(bool(indices) or any(self.per_lane[index] for index in effects)):
+            in_lanes = bool(indices) or any(self.per_lane[index] for index in effects)
+            with self._each_live_lane(in_lanes):
                 for index in varying:
                     self._define(index)
                 yield
                 for index in effects:
                     self._perform(index)
+            if packed:
+                self._store(packed)
+
+    def _store(self, packed: Sequence[int]) -> None:
+        """Store whole vectors, or at a row's end the lanes that lie within it."""
+        is_whole = self._inside(str(self.lanes - 1))
+        with self.builder.when(is_whole):
             for index in packed:
                 self.builder.do(f"*({self._pack_type(index)}*)&{self._element(index)} = p{index}")
+        if is_whole:
+            with self.builder.block("else"), self._each_live_lane(True):
+                for index in packed:
+                    self.builder.do(f"{self._element(index, in_lane=True)} = {self._lane(index)}")
 
     def perform(self, effects: Sequence[int]) -> None:
         with self.evaluated((), effects):

@@ -11,6 +11,7 @@ from mstrain.backends.gpu.codegen.int_ranges import reach
 from mstrain.backends.gpu.schedule.thread_mapping import BLOCK, WARP, ThreadMapping
 from mstrain.compiler.kernel import COMBINING, EFFECTS, Access, Kernel, identity_of
 from mstrain.core.dtypes import widened
+from mstrain.core.shapes import ceil_div
 
 WHOLE_WARP = "0xffffffffu"
 UNROLLED_TERMS = 4
@@ -82,7 +83,7 @@ class LoopNest:
         inside = 1
         for axis in reversed(axes):
             lanes = self.threads.lanes if axis == len(self.kernel.extents) - 1 else 1
-            count = self.kernel.extents[axis] // lanes
+            count = ceil_div(self.kernel.extents[axis], lanes)
             steps = number + f" / {inside}" * (inside > 1) + f" % {count}" * (axis != axes[0])
             self.builder.let(self._signed, f"i{axis}", linear(0, (steps, lanes)))
             inside *= count

@@ -20,12 +20,16 @@ DEEPEST_INLINED = 4
 MOST_WORKSPACE = 32 << 20
 ALIGNMENT = 256
 """The alignment of every operand and of the workspace, in bytes."""
+MOST_BATCHES = 65_535 // ALIGNMENT * ALIGNMENT
+"""A grid has only so many layers. With this many, the next call's matrices start aligned too."""
 
 # These and SIGNATURES are spelled as in cublasLt.h, against which a test holds them.
 CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
 CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F, CUBLAS_COMPUTE_32F_FAST_TF32 = 68, 70, 77
 CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB = 3, 4
+CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_MATMUL_DESC_BIAS_POINTER = 7, 8
+CUBLASLT_EPILOGUE_BIAS, CUBLASLT_EPILOGUE_RELU_BIAS = 4, 6
 CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET = 5, 6
 CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 1, 3
 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 5, 6
@@ -102,13 +106,16 @@ class Matmul(NamedTuple):
     transpose_b: bool
     swapped: bool
     """Whether A is the product's right factor, as it is when the result is row-major."""
+    bias: bool = False
+    """Whether a third input, of m elements, is added to each column."""
+    relu: bool = False
 
     @staticmethod
     def of(kernel: Kernel) -> Matmul:
         node, call = kernel.nodes[-1], kernel.body[-1]
         equation = Equation.parse(node.params["equation"])
         sizes = equation.sizes(*(operand.shape for operand in node.inputs))
-        accesses = [each.attribute for each in (*(kernel.body[n] for n in call.args), call)]
+        accesses = [each.attribute for each in (*(kernel.body[n] for n in call.args[:2]), call)]
         a, b, d = (
             next((n for n, step in zip(own, at.strides, strict=True) if step == 1 < sizes[n]), "?")
             for own, at in zip(equation, accesses, strict=True)
@@ -118,11 +125,19 @@ class Matmul(NamedTuple):
             a, b, m, n = b, a, n, m
         counts = [prod(map(sizes.__getitem__, g)) for g in (equation.batch, m, n, equation.summed)]
         batch, rows, columns, k = counts
-        return Matmul(node.dtype, batch, rows, columns, k, a not in m, b in n, swapped)
+        epilogue = len(call.args) > 2, node.params.get("relu", False)
+        return Matmul(node.dtype, batch, rows, columns, k, a not in m, b in n, swapped, *epilogue)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The elements of one matrix in each of the call's buffers."""
+        factors = self.m * self.k, self.k * self.n
+        return *factors[:: -1 if self.swapped else 1], *[self.m] * self.bias, self.m * self.n
 
     def __str__(self) -> str:
         flags = "NT"[self.transpose_a] + "NT"[self.transpose_b]
-        return f"cuBLASLt: {self.batch} x {flags} m={self.m} n={self.n} k={self.k} {self.dtype}"
+        sizes = f"m={self.m} n={self.n} k={self.k} {self.dtype}"
+        return f"cuBLASLt: {self.batch} x {flags} {sizes}{' bias' * self.bias}{' relu' * self.relu}"
 
 
 class CublasLt:
@@ -148,8 +163,29 @@ class CublasLt:
     def described(self, kind: str, *arguments: Any, attributes: dict[int, Any]) -> c_void_p:
         made = self.create(f"cublasLt{kind}Create", *arguments)
         for key, value in attributes.items():
-            self.call(f"cublasLt{kind}SetAttribute", made, key, byref(value), ctypes.sizeof(value))
+            self.set(kind, made, key, value)
         return made
+
+    def set(self, kind: str, descriptor: c_void_p, key: int, value: Any) -> None:
+        size = ctypes.sizeof(value)
+        self.call(f"cublasLt{kind}SetAttribute", descriptor, key, byref(value), size)
+
+
+class PlannedBatches:
+    """A product of any number of matrices, in as many calls as that takes."""
+
+    def __init__(self, blas: CublasLt, matmul: Matmul, tf32: bool) -> None:
+        batch = matmul.batch
+        counts = {at: min(MOST_BATCHES, batch - at) for at in range(0, batch, MOST_BATCHES)}
+        plans = {n: PlannedMatmul(blas, matmul._replace(batch=n), tf32) for n in {*counts.values()}}
+        self._calls = [(first, plans[count]) for first, count in counts.items()]
+        self._strides = [size * matmul.dtype.itemsize for size in matmul.sizes]
+        self.workspace_bytes = max(each.workspace_bytes for each in plans.values())
+
+    def __call__(self, addresses: Sequence[int], workspace: int) -> None:
+        for first, planned in self._calls:
+            moved = zip(addresses, self._strides, strict=True)
+            planned([address + first * stride for address, stride in moved], workspace)
 
 
 class PlannedMatmul:
@@ -157,15 +193,20 @@ class PlannedMatmul:
 
     def __init__(self, blas: CublasLt, matmul: Matmul, tf32: bool) -> None:
         self._blas, self._matmul = blas, matmul
-        dtype, _, m, n, k, transpose_a, transpose_b, _ = matmul
+        dtype, _, m, n, k, transpose_a, transpose_b, *_ = matmul
         compute = {
             float64: CUBLAS_COMPUTE_64F,
             float32: CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else CUBLAS_COMPUTE_32F,
         }.get(dtype, CUBLAS_COMPUTE_32F)
-        flags = {
+        flags: dict[int, Any] = {
             CUBLASLT_MATMUL_DESC_TRANSA: c_int32(CUBLAS_OP_T if transpose_a else CUBLAS_OP_N),
             CUBLASLT_MATMUL_DESC_TRANSB: c_int32(CUBLAS_OP_T if transpose_b else CUBLAS_OP_N),
         }
+        if matmul.bias:
+            epilogue = CUBLASLT_EPILOGUE_RELU_BIAS if matmul.relu else CUBLASLT_EPILOGUE_BIAS
+            flags[CUBLASLT_MATMUL_DESC_EPILOGUE] = c_uint32(epilogue)
+            # The heuristic only looks at how this is aligned.
+            flags[CUBLASLT_MATMUL_DESC_BIAS_POINTER] = c_void_p(ALIGNMENT)
         scale_type = DATA_TYPES[widened(dtype)]
         self._operation = blas.described("MatmulDesc", compute, scale_type, attributes=flags)
         self._a = self._layout(*((k, m) if transpose_a else (m, k)))
@@ -177,10 +218,13 @@ class PlannedMatmul:
         self.workspace_bytes: int = self._choice.workspaceSize
 
     def __call__(self, addresses: Sequence[int], workspace: int) -> None:
-        a, b, d = addresses
+        a, b, *bias, d = addresses
         if self._matmul.swapped:
             a, b = b, a
         blas = self._blas
+        if bias:
+            pointer = c_void_p(bias[0])
+            blas.set("MatmulDesc", self._operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointer)
         blas.call(
             "cublasLtMatmul",
             *(blas.handle, self._operation, byref(self._one), a, self._a, b, self._b),

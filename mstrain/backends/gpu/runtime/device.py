@@ -1,7 +1,7 @@
 """All that touches the hardware through CuPy: memory, copies, launches and capture.
 
-Everything runs in order on one stream, so memory that Python has dropped may be handed out again
-at once, though the device has yet to finish with it.
+Everything runs in order on one stream, or has rejoined it by the end of a step. So memory that
+Python has dropped may be handed out again at once, though the device has yet to finish with it.
 """
 
 from __future__ import annotations
@@ -75,6 +75,8 @@ class Device:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.busy = threading.RLock()
         self._uploads = cupy.cuda.Stream(non_blocking=True)
+        # A collective's few blocks must not queue behind the thousands of a product.
+        self._aside = cupy.cuda.Stream(non_blocking=True, priority=-1)
         # Pools of our own, since CuPy's would hand our memory to work on other streams.
         self._memory, self._staging = cupy.cuda.MemoryPool(), cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()
@@ -221,6 +223,15 @@ class Device:
         # CuPy passes an array of one element by value, whatever that element holds.
         table = np.array(addresses, np.uint64).view(f"V{8 * len(addresses)}")
         function((blocks,), (BLOCK,), (table,), stream=self.stream)
+
+    def fork(self) -> Any:
+        """Return the second stream, on which work follows all that was queued so far."""
+        self._aside.wait_event(self.stream.record(self._event()))
+        return self._aside
+
+    def join(self) -> None:
+        """Make later work wait for the second stream."""
+        self.stream.wait_event(self._aside.record(self._event()))
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record the work without doing it. Each call of the result does it, as one CUDA graph."""

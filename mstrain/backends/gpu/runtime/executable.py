@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import count, islice
 from typing import Any, TypeAlias
 
 from mstrain.backends.gpu.codegen.emit import launch_of
-from mstrain.backends.gpu.libraries import loader
-from mstrain.backends.gpu.libraries.cublaslt import ALIGNMENT, Matmul, PlannedMatmul
-from mstrain.backends.gpu.libraries.cudnn import PASSES, Convolution, PlannedConvolution
+from mstrain.backends.gpu.libraries.calls import library_call
+from mstrain.backends.gpu.libraries.cublaslt import ALIGNMENT
+from mstrain.backends.gpu.runtime.algorithms import algorithm_for
 from mstrain.backends.gpu.runtime.device import Device
 from mstrain.backends.gpu.schedule.launch_grouping import grouped
+from mstrain.backends.gpu.schedule.overlap import overlapped
 from mstrain.backends.gpu.target import GpuTarget
 from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.arena import Arena
@@ -37,7 +38,8 @@ class Executable:
         """The arena, and after it the libraries' workspace."""
         self.waits = False
         """Whether a step waits for a value from the device, which a CUDA graph cannot do."""
-        for kernel, *_ in groups:
+        aside = overlapped(groups)
+        for index, (kernel, *_) in enumerate(groups):
             if isinstance(kernel, LoopKernel):
                 loop = LoopStep(kernel, device, target)
                 self.scratch_bytes = max(self.scratch_bytes, arena.bytes + loop.workspace_bytes)
@@ -48,11 +50,16 @@ class Executable:
                 step: Step = partial(_launch, device, function, launch.blocks)
                 self._steps.append((step, launch.arguments))
             elif (call := library_call(kernel)) is None:
-                self._steps.append((partial(_perform, device, kernel), kernel.call_buffers))
+                step = partial(_perform, device, kernel, index in aside)
+                self._steps.append((step, kernel.call_buffers))
             else:
-                planned = _planned(call, device, target)
+                planned = algorithm_for(device, target.tf32, target.deterministic, call)
                 self.scratch_bytes = max(self.scratch_bytes, arena.bytes + planned.workspace_bytes)
-                self._steps.append((planned, kernel.call_buffers))
+                step = partial(_call, planned, _starts_of(kernel))
+                self._steps.append((step, kernel.call_buffers))
+        for index in set(aside.values()):
+            step, buffers = self._steps[index]
+            self._steps[index] = partial(_after_joining, device, step), buffers
 
     def bound(self, external: Sequence[int], scratch: int) -> list[Callable[[], None]]:
         """Each step, ready to start, given the addresses of the plan's external buffers."""
@@ -101,37 +108,37 @@ def arena_of(plan: Plan, groups: Sequence[Sequence[Kernel]]) -> Arena:
         dict.fromkeys(each for kernel in group for each in kernel.arguments if each not in external)
         for group in groups
     ]
+    for start, end in overlapped(groups).items():
+        uses[end] |= uses[start]
     return Arena(uses, ALIGNMENT)
-
-
-def library_call(kernel: Kernel) -> Matmul | Convolution | None:
-    """None for a kernel that we emit, and for an external operation."""
-    if kernel.call is None or isinstance(kernel.call.primitive, External):
-        return None
-    return Convolution.of(kernel) if kernel.call.primitive in PASSES else Matmul.of(kernel)
-
-
-@cache
-def _planned(
-    call: Matmul | Convolution, device: Device, target: GpuTarget
-) -> PlannedMatmul | PlannedConvolution:
-    if isinstance(call, Matmul):
-        return PlannedMatmul(device.cublaslt, call, target.tf32)
-    return PlannedConvolution(
-        loader.cudnn(), call, target.tf32, target.deterministic, handle=device.cudnn_handle
-    )
 
 
 def _launch(device: Device, function: Any, blocks: int, addresses: Sequence[int], _: int) -> None:
     device.launch(function, blocks, addresses)
 
 
-def _perform(device: Device, kernel: Kernel, addresses: Sequence[int], _: int) -> None:
+def _starts_of(call: Kernel) -> list[int]:
+    """In bytes, within each of the call's buffers."""
+    last = call.body[-1]
+    operands = *(call.body[index] for index in last.args), last
+    return [each.attribute.offset * each.dtype.itemsize for each in operands]
+
+
+def _call(algorithm: Step, starts: Sequence[int], addresses: Sequence[int], workspace: int) -> None:
+    algorithm([at + start for at, start in zip(addresses, starts, strict=True)], workspace)
+
+
+def _after_joining(device: Device, step: Step, addresses: Sequence[int], workspace: int) -> None:
+    device.join()
+    step(addresses, workspace)
+
+
+def _perform(device: Device, kernel: Kernel, aside: bool, addresses: Sequence[int], _: int) -> None:
     node = kernel.nodes[-1]
     assert isinstance(node.primitive, External)
     views = [
         device.view(address, (buffer.size,), buffer.dtype, (1,), None)
         for address, buffer in zip(addresses, kernel.call_buffers, strict=True)
     ]
-    with device.stream:
+    with device.fork() if aside else device.stream:
         node.primitive.perform(*views, **node.params)

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from mstrain.compiler.kernel import Access, Buffer, Kernel
+from mstrain.backends.gpu.rewrites.copies import without_copies
+from mstrain.backends.gpu.schedule.overlap import with_early_collectives
+from mstrain.compiler.kernel import Buffer, Kernel
 from mstrain.compiler.kernels.fusion import dependencies
 from mstrain.compiler.plan import Plan
 
@@ -21,7 +23,8 @@ MOST_ARGUMENTS = 500
 
 def grouped(plan: Plan) -> list[list[Kernel]]:
     """Groups in running order. No kernel of a group depends on another, and a call stands alone."""
-    kernels = _without_copied_outputs(plan)
+    kernels = without_copies(plan)
+    kernels = with_early_collectives(kernels, _hazards(kernels))
     needs = _hazards(kernels)
     waiting = {index for index, kernel in enumerate(kernels) if _is_small(kernel)}
     groups: list[list[Kernel]] = []
@@ -85,20 +88,3 @@ def _within_limit(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
         group.append(kernel)
         arguments += len(kernel.arguments)
     yield group
-
-
-def _without_copied_outputs(plan: Plan) -> list[Kernel]:
-    """Where an output is only a copy of a library's result, the library writes the output."""
-    outputs = {output.buffer for output in plan.outputs}
-    results = {kernel.writes[0] for kernel in plan.kernels if kernel.call}
-    renamed: dict[Buffer, Buffer] = {}
-    kept = []
-    for kernel in plan.kernels:
-        match kernel.body:
-            case [("load", _, (), Access(old, 0, (1,))), ("store", _, (0,), Access(new, 0, (1,)))]:
-                if old in results and new in outputs and old.size == new.size == kernel.size:
-                    results.remove(old)
-                    renamed[old] = new
-                    continue
-        kept.append(kernel)
-    return [kernel.with_buffers(renamed) for kernel in kept] if renamed else kept

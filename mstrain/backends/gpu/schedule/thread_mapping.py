@@ -15,6 +15,8 @@ BLOCK = 256
 """Threads in every block, so that any kernels can share a launch."""
 VECTOR_BYTES = 16
 MOST_LANES = 8
+FEWEST_VECTORS = 8
+"""A row of so many vectors may end in one that is not full."""
 NARROWEST_TILE = 8
 """So many threads side by side fill a memory sector with floats, or a cache line with vectors."""
 MOST_TERMS = 32
@@ -47,12 +49,13 @@ class ThreadMapping:
                 1, points, terms, BLOCK // WARP, _owner_blocks(kernel, wanted), False
             )
         lanes, in_rows = _lanes(kernel, wanted), kernel.reduced[-1]
+        width, vectors = kernel.extents[-1], ceil_div(kernel.extents[-1], lanes)
         if in_rows:
-            terms //= lanes
-            group_size = min(WARP, _power_of_two(kernel.extents[-1] // lanes))
+            terms = terms // width * vectors
+            group_size = min(WARP, _power_of_two(vectors))
             largest, fewest_terms = BLOCK, 1
         else:
-            points //= lanes
+            points = points // width * vectors
             group_size = 1
             largest, fewest_terms = BLOCK // min(NARROWEST_TILE, _power_of_two(points)), 4
         while (
@@ -105,7 +108,8 @@ def _lanes(kernel: Kernel, wanted: int) -> int:
     """The longest vector that some access gains from, while that leaves threads enough."""
     moves = list(kernel.instructions(EFFECTS | {"load"}))
     useful = max(min(alignment(at), VECTOR_BYTES // dtype.itemsize) for _, dtype, _, at in moves)
-    lanes = gcd(useful, kernel.extents[-1])
+    width = kernel.extents[-1]
+    lanes = useful if width >= FEWEST_VECTORS * useful else gcd(useful, width)
     while lanes > 1 and 8 * kernel.size < wanted * lanes:
         lanes //= 2
     return lanes

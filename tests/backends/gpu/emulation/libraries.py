@@ -18,13 +18,14 @@ from mstrain.core.dtypes import bfloat16, float16, float32, float64
 from tests.backends.gpu.emulation.runtime import array_at
 
 HANDLE = 0x7E00_0000_0000
+H100 = Path(__file__).with_name("h100.json")
 WORKSPACE = 1000
+MOST_BATCHES = 65_535
 
 
 def h100(cudnn):
     """What tells the front end of an H100, in place of a handle."""
-    description = Path(__file__).with_name("h100.json").read_text()
-    return {"device_property": cudnn.create_device_properties(description), "sm_version": 90}
+    return {"device_property": cudnn.create_device_properties(H100.read_text()), "sm_version": 90}
 
 
 @cache
@@ -46,7 +47,7 @@ class CublasLtOnHost:
 
     def __init__(self, gpu, library):
         self._gpu, self._library = gpu, library
-        self.compute_types = set()
+        self.compute_types, self.relu = set(), np.maximum
         self.cublasLtCreate = ctypes.CFUNCTYPE(c_int, POINTER(c_void_p))(self._create)
         choose = ctypes.CFUNCTYPE(c_int, *[c_void_p] * 7, c_int, POINTER(Heuristic), POINTER(c_int))
         self.cublasLtMatmulAlgoGetHeuristic = choose(self._choose)
@@ -88,6 +89,7 @@ class CublasLtOnHost:
         strides = get("STRIDED_BATCH_OFFSET", c_int64), 1, get("LD", c_int64)
         assert get("ORDER", c_int32) == header_constants()["CUBLASLT_ORDER_COL"]
         assert strides[2] >= shape[1]
+        assert shape[0] <= MOST_BATCHES
         matrices = array_at(address, shape, dtypes[get("TYPE", c_uint32)], strides)
         assert address % alignment == matrices.strides[0] % alignment == 0
         self._gpu.check(address, matrices.nbytes)
@@ -114,10 +116,18 @@ class CublasLtOnHost:
         alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
         assert d.shape == (len(a), a.shape[1], b.shape[2])
         self.compute_types.add(flag("COMPUTE_TYPE"))
+        epilogue, bias, relu = flag("EPILOGUE"), np.zeros(1), self.relu
+        if epilogue & header_constants()["CUBLASLT_EPILOGUE_BIAS"]:
+            at = self._get("MatmulDesc", operation, "CUBLASLT_MATMUL_DESC_BIAS_POINTER", c_void_p)
+            bias = array_at(at, (d.shape[1], 1), d.dtype, (1, 1))
+            self._gpu.check(at, bias.nbytes)
 
         @np.errstate(all="ignore")
         def multiply():
-            d[...] = alpha * (a.astype(float64) @ b.astype(float64)) + (beta * c if beta else 0)
+            total = alpha * (a.astype(float64) @ b.astype(float64)) + (beta * c if beta else 0)
+            total += bias.astype(float64)
+            has_relu = epilogue & header_constants()["CUBLASLT_EPILOGUE_RELU"]
+            d[...] = relu(total, 0) if has_relu else total
 
         _use_workspace(self._gpu, stream, workspace, workspace_size)
         self._gpu.queue(stream, multiply)
@@ -129,6 +139,7 @@ class CudnnOnHost:
 
     def __init__(self, gpu, cudnn):
         self.gpu, self.cudnn, self.streams, self.shunned = gpu, cudnn, {}, []
+        self.has_attention = True
 
     def __getattr__(self, name):
         return getattr(self.cudnn, name)
@@ -146,34 +157,52 @@ class CudnnOnHost:
 
 class _Graph:
     def __init__(self, library, graph):
-        self._library, self._graph = library, graph
+        self._library, self._graph, self._layouts = library, graph, {}
 
     def __getattr__(self, name):
-        return partial(self._add, name) if name.startswith("conv_") else getattr(self._graph, name)
+        is_operation = name.startswith(("conv_", "sdpa"))
+        return partial(self._add, name) if is_operation else getattr(self._graph, name)
 
     def deselect_numeric_notes(self, notes):
         self._library.shunned.append({note.name for note in notes})
         self._graph.deselect_numeric_notes(notes)
 
-    def _add(self, method, **arguments):
-        self._method, self._arguments = method, arguments
-        self._result = getattr(self._graph, method)(**arguments)
+    def _add(self, method, *inputs, **arguments):
+        self._method, self._inputs, self._arguments = method, inputs, arguments
+        for tensor in inputs:  # the front end transposes those of the keys and values in place
+            self._layouts[tensor] = tensor.get_dim(), tensor.get_stride()
+        self._result = getattr(self._graph, method)(*inputs, **arguments)
+        if method.startswith("sdpa"):
+            self.create_execution_plans = self._plan_attention
+            self.check_support = self.build_plans = self.deselect_numeric_notes = lambda *_: None
+            self.get_workspace_size = lambda: WORKSPACE
         return self._result
 
+    def _plan_attention(self, modes):
+        """Choosing an engine takes the driver. `test_libraries.py` sees how far that gets."""
+        if not self._library.has_attention:
+            raise RuntimeError("no attention on this GPU")
+
     def execute(self, addresses, workspace, handle):
-        gpu, stream, given = self._library.gpu, self._library.streams[handle], self._arguments
+        gpu, stream = self._library.gpu, self._library.streams[handle]
         by_id = {tensor.get_uid(): address for tensor, address in addresses.items()}
 
         def array(tensor):
             names = {"HALF": float16, "BFLOAT16": bfloat16, "FLOAT": float32, "DOUBLE": float64}
             address, dtype = by_id[tensor.get_uid()], names[tensor.get_data_type().name]
-            values = array_at(address, tensor.get_dim(), dtype, tensor.get_stride())
+            shape, strides = self._layouts.get(tensor) or (tensor.get_dim(), tensor.get_stride())
+            values = array_at(address, shape, dtype, strides)
             assert type(address) is int
             assert address % 16 == 0
             gpu.check(address, values.nbytes)
             return values
 
-        result = array(self._result)
+        work = self._attention(array) if self._method.startswith("sdpa") else self._conv(array)
+        _use_workspace(gpu, stream, workspace, self.get_workspace_size())
+        gpu.queue(stream, np.errstate(all="ignore")(work))
+
+    def _conv(self, array):
+        given, result = self._arguments, array(self._result)
         if self._method == "conv_fprop":
             image, weight = inputs = array(given["image"]), array(given["weight"])
             formula = p.conv.reference
@@ -187,9 +216,34 @@ class _Graph:
         groups = image.shape[1] // weight.shape[1]
         geometry = p.Geometry(given["stride"], padding, given["dilation"], groups)
 
-        @np.errstate(all="ignore")
         def convolve():
             result[...] = formula(*(each.astype(float64) for each in inputs), geometry=geometry)
 
-        _use_workspace(gpu, stream, workspace, self._graph.get_workspace_size())
-        gpu.queue(stream, convolve)
+        return convolve
+
+    def _attention(self, array):
+        given, scale = self._arguments, self._arguments["attn_scale"]
+        inputs, results = list(map(array, self._inputs)), list(map(array, self._result))
+        bias = array(given["bias"]) if "bias" in given else np.zeros(1)
+
+        def attend():
+            q, k, v, *others = (each.astype(float64) for each in inputs)
+            batch, groups, keys, _ = k.shape
+            k, v = (np.repeat(each, q.shape[1] // groups, 1) for each in (k, v))
+            scores = scale * q @ k.mT + bias.astype(float64)
+            if given["use_causal_mask"]:
+                scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            if others:
+                attended, grad, totals = others
+                weights = np.exp(scores - totals)
+                slopes = scale * weights * (grad @ v.mT - (grad * attended).sum(-1, keepdims=True))
+                by_head = slopes.mT @ q, weights.mT @ grad
+                shape = batch, groups, -1, keys, q.shape[3]
+                found = slopes @ k, *(each.reshape(shape).sum(2) for each in by_head)
+            else:
+                totals = np.logaddexp.reduce(scores, -1, keepdims=True)
+                found = np.exp(scores - totals) @ v, totals
+            for result, values in zip(results, found, strict=True):
+                result[...] = values
+
+        return attend

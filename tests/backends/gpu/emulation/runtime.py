@@ -46,10 +46,11 @@ class Event:
 
 
 class Stream:
-    def __init__(self, gpu, non_blocking):
-        # Backwards, uploads overtake all that they need not wait for.
+    def __init__(self, gpu, non_blocking, priority=0):
+        # Backwards, other streams overtake all that they need not wait for.
         self._gpu, self._hasty = gpu, gpu.backwards and bool(gpu.streams)
         self._queue, self._finished, self._captured = deque(), 0, None
+        self._is_joined = True
         self.ptr = 0x7F00_0000_0000 + len(gpu.streams)
         gpu.streams[self.ptr] = self
 
@@ -60,23 +61,37 @@ class Stream:
         self._gpu.current.pop()
 
     def record(self, event):
-        assert self._captured is None
         event._stream, event._count = self, self._finished + len(self._queue)
+        event._captured = self._captured
+        if self._captured is not None:
+            self._captured.append(partial(self.record, event))
         return event
 
     def wait_event(self, event):
-        self._add(partial(event._stream._drain, event._count))
+        if event._captured is None:
+            assert self._captured is None
+            self._add(partial(event._stream._drain, event._count))
+        else:  # this stream becomes part of the capture
+            self._captured, event._stream._is_joined = event._captured, True
+            self._captured.append(partial(self.wait_event, event))
 
     def begin_capture(self):
         self._gpu.counts["captures"] += 1
         self._captured = []
 
     def end_capture(self):
-        graph, self._captured = Graph(self._gpu, self._captured), None
+        graph = Graph(self._gpu, self._captured)
+        for stream in self._gpu.streams.values():
+            assert stream is self or stream._captured is None or stream._is_joined
+            stream._captured = None
         return graph
 
     def _add(self, work):
-        (self._queue if self._captured is None else self._captured).append(work)
+        if self._captured is not None:
+            self._captured.append(partial(self._add, work))
+            self._is_joined = False
+            return
+        self._queue.append(work)
         if self._hasty:
             self._drain(self._finished + len(self._queue))
 
@@ -92,7 +107,8 @@ class Graph:
 
     def launch(self, stream):
         self._gpu.counts["replays"] += 1
-        stream._queue.extend(self._work)
+        for queue in self._work:
+            queue()
 
 
 class Allocation(np.ndarray):
