@@ -1,75 +1,39 @@
-"""Time a training step on the GPU beside PyTorch, eager and compiled with CUDA graphs.
+"""Time a training step on the GPU beside PyTorch, each at its defaults and at its best.
 
     python benchmarks/gpu.py [WORKLOAD]... [--python ~/peers/bin/python]
 
-Batches lie on the device, and only the last loss of a group of steps is read. ResNet-50 runs in
-float16 with a dynamic loss scale; the others in float32, without TF32. Prints a Markdown table.
+`mstrain` and `eager` leave the precision as it comes: PyTorch then convolves in TF32, and mstrain
+does not. `tf32` is mstrain with TF32. `tuned` is PyTorch with TF32 everywhere and cuDNN's timing of
+algorithms, and `compiled` adds torch.compile with CUDA graphs. ResNet-50, GPT-2 (16 x 1,024 tokens,
+no dropout) and the LoRA step of SmolLM2-135M (4 x 128) run in bfloat16.
+
+Batches lie on the device, and only the last loss of a group of steps is read. Prints each figure as
+it comes, and then a Markdown table of milliseconds.
 """
 
 import itertools
-import json
 import math
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import traceback
+from importlib import import_module
 
-from workloads import HEADLINE, batches
+from gpu_workloads import IS_REHEARSAL, WORKLOADS, is_float32
 
-BATCHES = {"tiny": 256, "mlp": 512, "lenet": 256, "pinn": 8192, "gpt": 128}
-BATCHES |= {"resnet20": 256, "resnet18": 256, "resnet50": 256}
-IN_HALF = {"resnet50"}
-ENGINES = "mstrain", "eager", "reduce-overhead"
-WARM_UP_STEPS, GROUP_STEPS, TIMED_SECONDS = 10, 20, 1.5
-
-
-def with_mstrain(workload, half, _):
-    from with_cells import ms, nn, objective, step_cell
-
-    ms.context.set_context(mode=ms.context.GRAPH_MODE, device_target="GPU")
-
-    def on_device(array):
-        return ms.Tensor(array) + 0
-
-    if not half:
-        return step_cell(workload), on_device
-    cell = objective(workload)
-    optimizer = nn.Momentum(cell.trainable_params(), 0.01, 0.9)
-    step = ms.amp.build_train_network(cell.net, optimizer, cell.loss, "O2")
-    return lambda x, y: step(x, y)[0], on_device
+OURS, PEERS = ("mstrain", "tf32"), ("eager", "tuned", "compiled")
+SHARES = {"mstrain": 4, "eager": 2, "tf32": 1, "compiled": 5, "tuned": 1}
+"""The order of the engines, and their shares of the time."""
+WARM_UP_STEPS, GROUP_STEPS, TIMED_SECONDS = (2, 1, 0) if IS_REHEARSAL else (10, 20, 1)
+FIGURE = "milliseconds:"
 
 
-def with_torch(workload, half, engine, device="cuda"):
-    import torch
-    from with_torch import momentum, objective, tensor
-
-    torch.compiler.reset()
-    torch.cuda.empty_cache()
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    net, loss_of = objective(workload, device)
-    if engine != "eager":
-        loss_of = torch.compile(loss_of, mode=engine, dynamic=False)
-    optimizer = momentum(net.parameters())
-    scaler = torch.amp.GradScaler(device, enabled=half)
-
-    def step(x, y):
-        optimizer.zero_grad()
-        torch.compiler.cudagraph_mark_step_begin()
-        with torch.autocast(device, torch.float16, enabled=half):
-            loss = loss_of(x, y)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        return loss.detach()
-
-    return step, lambda array: tensor(array).to(device)
-
-
-def step_milliseconds(engine, name):
-    workload = HEADLINE[name].with_batch(BATCHES[name])
-    build = with_mstrain if engine == "mstrain" else with_torch
-    step, on_device = build(workload, name in IN_HALF, engine)
-    data = itertools.cycle([tuple(map(on_device, pair)) for pair in batches(workload, 2)])
+def step_milliseconds(engine, workload):
+    side = import_module("gpu_in_mstrain" if engine in OURS else "gpu_in_torch")
+    step, on_device = side.build(workload, engine)
+    data = itertools.cycle([tuple(map(on_device, pair)) for pair in workload.batches()])
 
     def group(steps):
         started = time.perf_counter()
@@ -87,49 +51,63 @@ def step_milliseconds(engine, name):
 
 
 def serve(engine, *names):
-    """Runs in the engine's own process, and prints each figure as soon as it is known."""
-    for name in names:
-        try:
-            print(json.dumps([name, step_milliseconds(engine, name)]), flush=True)
-        except Exception as error:
-            print(f"{name} {engine}: {error!r:.300}", file=sys.stderr)
+    """Runs in the engine's own process, which ends at a failure, as that may spoil the device."""
+    try:
+        for name in names:
+            print(FIGURE, step_milliseconds(engine, WORKLOADS[name]), flush=True)
+    except Exception:
+        sys.exit(traceback.format_exc(-6)[-2000:])
 
 
 def measured(python, engine, names, seconds):
-    command = [python, __file__, "--serve", engine, *names]
-    try:
-        printed = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds).stdout
-    except subprocess.TimeoutExpired as late:
-        print(f"{engine}: out of time; name fewer workloads", file=sys.stderr)
-        printed = late.stdout or b""
-    return dict(json.loads(line) for line in printed.splitlines() if line.startswith(b'["'))
+    """After a workload that fails, a new process goes on with the next."""
+    times, waiting, deadline = {}, list(names), time.monotonic() + seconds
+    while waiting and time.monotonic() < deadline:
+        command = [python, __file__, "--serve", engine, *waiting]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            (timer := threading.Timer(deadline - time.monotonic(), process.kill)).start()
+            for line in process.stdout:
+                if line.startswith(FIGURE):
+                    times[name := waiting.pop(0)] = float(line.removeprefix(FIGURE))
+                    print(f"{name} {engine}: {times[name]:.4g} ms", flush=True)
+            timer.cancel()
+        if waiting and time.monotonic() < deadline:
+            print(f"{waiting.pop(0)} {engine}: failed", flush=True)
+    if waiting:
+        print(f"{engine} had no time for {' '.join(waiting)}", flush=True)
+    return times
 
 
 def compare(names, python, minutes):
     from speed import number
 
-    names, deadline = names or tuple(BATCHES), time.monotonic() + 60 * minutes
+    names, deadline = list(dict.fromkeys(names or WORKLOADS)), time.monotonic() + 60 * minutes
     times = {}
-    for engine in ENGINES:
-        interpreter = sys.executable if engine == "mstrain" else python
-        times[engine] = measured(interpreter, engine, names, max(deadline - time.monotonic(), 1))
-    print(f"| Workload | Batch | {' | '.join(ENGINES)} | eager / mstrain | best peer / mstrain |")
-    print("|---" * (len(ENGINES) + 4) + "|")
+    for engine, share in SHARES.items():
+        rest = sum(each for other, each in SHARES.items() if other not in times)
+        seconds = (deadline - time.monotonic()) * share / rest
+        own = [name for name in names if engine != "tf32" or is_float32(WORKLOADS[name])]
+        times[engine] = measured(sys.executable if engine in OURS else python, engine, own, seconds)
+    engines = *OURS, *PEERS
+    print("A rehearsal with no GPU: these figures mean nothing.\n" * IS_REHEARSAL)
+    print(f"| Workload | Batch | {' | '.join(engines)} | eager / mstrain | best / best |")
+    print("|---" * (len(engines) + 4) + "|")
     for name in names:
-        ours, eager, compiled = row = [times[engine].get(name) for engine in ENGINES]
-        best = min(filter(None, (eager, compiled)), default=None)
-        row += [peer / ours if peer and ours else None for peer in (eager, best)]
-        print(f"| {name} | {BATCHES[name]} | {' | '.join(map(number, row))} |")
-    sys.exit(len(times["mstrain"]) < len(set(names)))
+        row = {engine: times[engine].get(name) for engine in engines}
+        ours, theirs = (min(filter(None, map(row.get, x)), default=None) for x in (OURS, PEERS))
+        pairs = (row["eager"], row["mstrain"]), (theirs, ours)
+        figures = *row.values(), *(peer / own if peer and own else None for peer, own in pairs)
+        print(f"| {name} | {WORKLOADS[name].batch} | {' | '.join(map(number, figures))} |")
+    sys.exit(len(times["mstrain"]) < len(names))
 
 
 def main():
     import click  # the peer's environment need not have it
 
     @click.command(help=__doc__)
-    @click.argument("names", nargs=-1, type=click.Choice(list(BATCHES)), metavar="[WORKLOAD]...")
+    @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)), metavar="[WORKLOAD]...")
     @click.option("--python", default=sys.executable, help="The interpreter that has PyTorch.")
-    @click.option("--minutes", default=7.5, help="Stop then, and show the figures so far.")
+    @click.option("--minutes", default=9.0, help="Stop then, and show the figures so far.")
     def command(**options):
         compare(**options)
 

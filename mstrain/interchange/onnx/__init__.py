@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from mstrain.core import Tensor
 from mstrain.core.shapes import Spec
 from mstrain.errors import UsageError, install_command
+from mstrain.system.release import version
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -38,6 +38,6 @@ def to_onnx(
     from mstrain.interchange.onnx.translation import translate
 
     model = translate(trace_any_batch(function, list(samples.values())), list(samples), outputs)
-    model.producer_name, model.producer_version = "mstrain", version("mstrain")
+    model.producer_name, model.producer_version = "mstrain", version()
     helper.set_model_props(model, dict(metadata or {}))
     return model
