@@ -31,8 +31,9 @@ class StaticLossScaler:
         with scope.changed(precision=None):
             return _multiplied(inputs, 1 / self.scale_value)
 
-    def adjust(self, grads_finite: Tensor | bool) -> None:
+    def adjust(self, grads_finite: Tensor | bool) -> Tensor | bool:
         self._update(~Tensor(grads_finite))
+        return grads_finite
 
 
 class DynamicLossScaler(StaticLossScaler):

@@ -107,7 +107,6 @@ METHODS: dict[str, Any] = {
     "init_data": lambda x: x,
     "int": lambda x: x.astype(int32),
     "is_floating_point": lambda x: x.dtype in FLOATS,
-    "is_contiguous": lambda x: True,
     "itemsize": property(lambda x: x.dtype.itemsize),
     "long": lambda x: x.astype(int64),
     "max": _extreme(Tensor.max, ops.max),

@@ -140,3 +140,10 @@ def test_the_names_that_mindspore_gives_appended_cells_load():
     assert [each.item() for each in net.get_parameters()] == [3, 4]
     net.others.append(nn.SequentialCell(nn.Dense(1, 1, has_bias=False)))  # a second claimant
     assert mstrain.load_param_into_net(net, stored)[0] == ["stages.0.0.weight", "others.0.0.weight"]
+
+
+def test_order_params_orders_an_optimizers_parameters():
+    weight, bias = nn.Dense(1, 1, 0, 0).trainable_params()
+    groups = [{"params": [bias], "lr": 2}, {"params": [weight]}, {"order_params": [weight, bias]}]
+    nn.SGD(groups, 1)([ops.ones((1, 1)), ops.ones(1)])
+    assert (weight.item(), bias.item()) == (-1, -2)

@@ -53,7 +53,8 @@ class Optimizer(Cell):
     A subclass makes its state with `slots` and writes its formula in `apply`.
 
     A flat list of parameters decays all but those whose names contain `beta` or `gamma`. Groups
-    decay exactly as they say, and take the keys that they lack from the optimizer.
+    decay exactly as they say, and take the keys that they lack from the optimizer. A group
+    `{"order_params": [...]}` sets the order of `parameters`.
     """
 
     registry_kind = "optimizer"
@@ -81,8 +82,10 @@ class Optimizer(Cell):
         self.loss_scale = positive("loss_scale", loss_scale)
         self.global_step = Parameter(np.int32(0), "global_step", requires_grad=False)
         self.learning_rate = _stored_rate(learning_rate, "learning_rate")
-        settings = []
-        for number, group in enumerate(as_groups(list(parameters))):
+        settings, items = [], list(parameters)
+        orders = [x for x in items if isinstance(x, Mapping) and set(x) == {"order_params"}]
+        items = [x for x in items if not any(x is order for order in orders)]
+        for number, group in enumerate(as_groups(items)):
             rate_name = f"learning_rate_group_{number}" if "lr" in group else "learning_rate"
             if "lr" in group:
                 setattr(self, rate_name, _stored_rate(group["lr"], rate_name))
@@ -91,6 +94,11 @@ class Optimizer(Cell):
             settings += [(parameter, rate_name, decay) for parameter in group["params"]]
         if not settings:
             raise UsageError("the optimizer got no parameters to train")
+        for order in orders:
+            places = {parameter: place for place, parameter in enumerate(order["order_params"])}
+            if places.keys() != {parameter for parameter, *_ in settings}:
+                raise UsageError("order_params must list exactly the parameters of the groups")
+            settings = sorted(settings, key=lambda each: places[each[0]])
         weights, self._rate_names, self._decays = zip(*settings, strict=True)
         self._adopt(_distinct_floats(ParameterTuple(weights)))
 
