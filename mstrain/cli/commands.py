@@ -91,19 +91,6 @@ def explain(
         show_step(explanation)
 
 
-@main.command()
-@click.argument("name", default="digits")
-def init(name: str) -> None:
-    """Write a packaged config into this folder.
-
-    The default is digits; `mstrain list config` shows the others.
-    """
-    from mstrain.config.packaged import write_packaged
-
-    paths = write_packaged(name, Path())
-    click.echo(f"Wrote {' and '.join(map(str, paths))}. To train: mstrain run {paths[0]}")
-
-
 @main.command("list")
 @click.argument("names", nargs=-1, metavar="[KIND_OR_TYPE]...")
 @takes_plugins

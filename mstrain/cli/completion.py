@@ -40,7 +40,7 @@ class _ConfigAndOverrides(_Suggested):
 def add_completion(command: click.Command) -> None:
     """Add completion to the arguments that click takes for plain text."""
     types = {
-        ("init", "name"): _Suggested(_config_names),
+        ("init", "arguments"): _Suggested(_config_names),
         ("list", "names"): _Suggested(_kinds_and_types),
         ("compare", "kind"): _Suggested(_comparisons),
         ("compare", "arguments"): _ConfigAndOverrides(_dotted_keys),

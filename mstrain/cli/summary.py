@@ -37,13 +37,17 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         remedy = "`test` chose nothing" if "test" in summary else "`data.test_fraction` would not"
         rows[""] = f"These samples also chose {choices}, which flatters it; {remedy}"
     if baseline := summary.get("baseline"):
-        rows["baseline"] = f"{metrics(baseline)}, knowing nothing of the inputs"
+        is_series = "season" in RunFolder(folder).manifest()["data"]
+        how = "repeating the last season" if is_series else "knowing nothing of the inputs"
+        rows["baseline"] = f"{metrics(baseline)}, {how}"
     if best := summary.get("best"):
         rows["best"] = (
             f"{metrics(best['eval'])} after epoch {best['epoch']:,}, chosen on these samples"
         )
     if test := summary.get("test"):
         rows["test"] = f"{metrics(test)} on {counted(test['samples'], 'sample')}"
+        if baseline := summary.get("test_baseline"):
+            rows[" "] = f"where the baseline has {metrics(baseline)}"
     rows["saved in"] = str(
         folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
     )

@@ -4,6 +4,7 @@ from mstrain.data.augment import Augmentation, Transform, fit_augmentations, nor
 from mstrain.data.columns import Column
 from mstrain.data.dataset import Dataset, Split
 from mstrain.data.images.source import ImageFolder
+from mstrain.data.series.source import Series
 from mstrain.data.source import Request, Source
 from mstrain.data.sources.arrays import Arrays
 from mstrain.data.sources.cifar import Cifar10, Cifar100
@@ -30,6 +31,7 @@ __all__ = [
     "Parquet",
     "Random",
     "Request",
+    "Series",
     "Source",
     "Split",
     "Text",

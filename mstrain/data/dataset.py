@@ -66,6 +66,8 @@ class Split:
         self.notes, self.label_fault = tuple(notes), label_fault
         self.digest: str | None = None
         """As a `Dataset`'s, for a split that was read on its own."""
+        self.baseline: Array | Column | None = None
+        """A naive guess at each sample's labels, where one is better than their mean."""
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -19,6 +19,7 @@ from mstrain.inference.outputs import check_predicts, first_outputs
 from mstrain.runs.csv_file import Columns, write_csv
 from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
+from mstrain.tasks.base import numbered_columns
 
 
 def predict(opening: Opening, source: Path, out: Path, keep: Sequence[str] = ()) -> int:
@@ -37,7 +38,7 @@ def predict(opening: Opening, source: Path, out: Path, keep: Sequence[str] = ())
             split = run.read(source, keep=keep)
             with replacing(out) as file:
                 write(run, split, file)
-    return len(split)
+    return max([len(split), *(getattr(each, "size", 0) for each in split.identifiers.values())])
 
 
 def _tables(run: OpenRun, split: Split) -> Iterator[Columns]:
@@ -45,11 +46,15 @@ def _tables(run: OpenRun, split: Split) -> Iterator[Columns]:
     rows = slice(0, 0)
     for output in first_outputs(run, split):
         rows = slice(rows.stop, rows.stop + len(output))
-        columns = run.model.task.columns(output)
-        for name, texts in split.identifiers.items():
+        identifiers = {name: np.array(x[rows], object) for name, x in split.identifiers.items()}
+        if any(each.ndim > 1 for each in identifiers.values()):  # a row for each step of a forecast
+            columns = numbered_columns(run.model.task.answers(output).reshape(-1))
+        else:
+            columns = run.model.task.columns(output)
+        for name, texts in identifiers.items():
             while name in columns:
                 name += "_"
-            columns[name] = np.array(texts[rows], object)
+            columns[name] = texts.reshape(-1)
         yield list(columns.items())
 
 

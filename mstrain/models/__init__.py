@@ -5,14 +5,17 @@
 (2, 4)
 """
 
+from mstrain.models.forecast import Forecast
 from mstrain.models.lenet import LeNet5
 from mstrain.models.mobilenet import MobileNetV2
 from mstrain.models.perceptron import MLP
 from mstrain.models.published.network import Pretrained
 from mstrain.models.resnet import ResNet18, ResNet20, ResNet50
+from mstrain.models.tabular import Tabular
 from mstrain.models.transformer import GPT
 from mstrain.models.unet import UNet
 
+forecast = Forecast
 gpt = GPT
 lenet5 = LeNet5
 mlp = MLP
@@ -21,9 +24,11 @@ pretrained = Pretrained
 resnet18 = ResNet18
 resnet20 = ResNet20
 resnet50 = ResNet50
+tabular = Tabular
 unet = UNet
 
 __all__ = [
+    "forecast",
     "gpt",
     "lenet5",
     "mlp",
@@ -32,5 +37,6 @@ __all__ = [
     "resnet18",
     "resnet20",
     "resnet50",
+    "tabular",
     "unet",
 ]

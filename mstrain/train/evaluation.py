@@ -93,6 +93,8 @@ class Evaluator:
         output = output.astype(np.float32)
 
         def outputs(rows: Array) -> list[Array]:
+            if split.baseline is not None:
+                return [take(split.baseline, rows).reshape(len(rows), *output.shape)]
             return [np.repeat(output[np.newaxis], len(rows), axis=0)]
 
         with self._evaluating():

@@ -137,7 +137,10 @@ def _reading_memory(entry: Entry, given: Given) -> Entry:
     inputs, _ = inputs_and_labels(given.train)
     is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
     dropped = ["path", *([] if given.eval is None else ["eval_path"])]
-    for override in f"type={'csv' if is_table else 'arrays'}", *(f"{key}=null" for key in dropped):
+    data = entry.get("data")
+    is_series = data and (kind := data.get("type")) and kind.text.lower() == "series"
+    source = "series" if is_series else "csv" if is_table else "arrays"
+    for override in f"type={source}", *(f"{key}=null" for key in dropped):
         entry = apply_override(entry, f"data.{override}")
     return entry
 

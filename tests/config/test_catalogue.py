@@ -42,6 +42,7 @@ NEEDS = {
     **dict.fromkeys(["AvgPool1d", "MaxPool1d", "PositionEmbedding"], (STEPS, "")),
 }
 """The data and the keys of the cells that are not content with images and their defaults."""
+OWN_DATA = "forecast", "pretrained", "tabular"
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def validator():
     return Draft202012Validator(json_schema())
 
 
-@pytest.mark.parametrize("name", [name for name in registered("cell") if name != "pretrained"])
+@pytest.mark.parametrize("name", [name for name in registered("cell") if name not in OWN_DATA])
 def test_every_cell_and_model_builds(name, validator):
     data, keys = NEEDS.get(name, (IMAGES, ""))
     head = "Dense" if data == TOKENS else "Flatten, Dense"

@@ -10,6 +10,7 @@ from tests import formulas as f
 from tests.formula_checks import assert_float32_close, normal, randomize
 
 IMAGES, IDS = Spec((2, 1, 32, 32), float32), Spec((2, 6), int32)
+OF_OTHER_DATA = "forecast", "pretrained", "tabular"
 
 
 def build(model, spec, **arguments):
@@ -28,7 +29,7 @@ def test_the_registry_and_the_package_name_the_same_models():
     assert ours == {name: getattr(models, name) for name in models.__all__}
 
 
-@pytest.mark.parametrize("name", [name for name in models.__all__ if name != "pretrained"])
+@pytest.mark.parametrize("name", [name for name in models.__all__ if name not in OF_OTHER_DATA])
 def test_every_model_fits_its_input_and_uses_all_its_parameters(name):
     spec, shape = (IDS, (2, 6, 7)) if name == "gpt" else (IMAGES, (2, 7))
     shape = (2, 7, 32, 32) if name == "unet" else shape

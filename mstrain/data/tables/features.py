@@ -24,7 +24,7 @@ from mstrain.data.tables.categories import UNKNOWN, fit_categories, places_among
 from mstrain.data.tables.dates import read_days
 from mstrain.data.tables.dialect import folded
 from mstrain.data.tables.numbers import as_array
-from mstrain.data.tables.raw_inputs import CATEGORIES, NUMBERS, WORDS
+from mstrain.data.tables.raw_inputs import CATEGORIES, EMPTY, NUMBERS, WORDS
 from mstrain.data.tables.scanning import Table
 from mstrain.data.tables.texts import Bags, fit_terms
 from mstrain.errors import UsageError
@@ -81,7 +81,8 @@ class Features:
         texts = {x: fit_terms(table.words[x], rows, known.get(folded(x))) for x in fitted["texts"]}
         fitted.update(categories=categories, texts=texts, dates=self._date_orders)
         fitted.update(mean=mean.tolist(), std=std.tolist())
-        if not len(mean) and not any(categories.values()) and not texts:
+        has_inputs = len(mean) or any(categories.values()) or texts
+        if not has_inputs and "history" not in fitted:  # a series has its label's past
             raise UsageError(
                 f"{table.header.path} has no column to learn from, only the label, identifiers"
                 " and constants; `features` can name them"
@@ -177,6 +178,8 @@ class Features:
         if fitted.get("as_fields"):
             fields = (NUMBERS, numbers, len(mean)), (CATEGORIES, ids, places), (WORDS, words, bags)
             makers = {name: make for name, make, present in fields if present}
+        if fitted.get("flags_empty") and NUMBERS in makers:
+            makers[EMPTY] = lambda chosen: np.isnan(self._values(rows[chosen])).astype(float32)
         if len(rows) == 1:
             return {name: make(np.arange(1)) for name, make in makers.items()}
         return {name: held_if_small(Computed(len(rows), make)) for name, make in makers.items()}
@@ -197,13 +200,16 @@ class Features:
             empty[name] = counts[is_empty & (place_of != UNKNOWN)].sum()
             if name not in self.fitted["constant"]:
                 unknown[name] = counts[place_of == UNKNOWN].sum()
+        filled = (
+            "Flagged {}" if self.fitted.get("flags_empty") else "Filled {} with the training mean"
+        )
         marks = [
             f"{' and '.join(f'{value:.15g}' for value in values)} in {quoted(name)}"
             for name, values in self.fitted["sentinels"].items()
         ]
         return [
             *[f"Read as empty, being far from all other values: {some_of(marks)}"] * bool(marks),
-            *_note("Filled {} with the training mean", dict(zip(names, gaps, strict=True))),
+            *_note(filled, dict(zip(names, gaps, strict=True))),
             *_note("Gave {} the category for missing text", empty),
             *_note(
                 "Set {} to no category, as training had theirs rarely or never", unknown, "cell"

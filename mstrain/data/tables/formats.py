@@ -38,7 +38,7 @@ def open_table(
 ) -> Rows:
     """The training's file has the source's format, and any other that of its ending."""
     named = format_of(path)
-    kind = source.format if path == source.path else named or source.format
+    kind = source.format if path == source.path and not source.takes_any else named or source.format
     if named not in (None, kind) and "csv" not in (named, kind):
         raise UsageError(f"{path} is no {kind} file; set `type: {named}`")
     if kind == "parquet":

@@ -19,7 +19,7 @@ from mstrain.data.tables import labels
 from mstrain.data.tables.formats import open_table
 from mstrain.data.tables.frames import Frame
 from mstrain.data.tables.one_row import plain_row
-from mstrain.data.tables.raw_inputs import CATEGORIES, NUMBERS, WORDS
+from mstrain.data.tables.raw_inputs import CATEGORIES, EMPTY, NUMBERS, WORDS
 from mstrain.data.tables.roles import DECISIONS, INPUTS, decide
 from mstrain.data.tables.scanning import Rows, Table
 from mstrain.data.tables.source import TableSource
@@ -37,6 +37,7 @@ def load_table(source: TableSource, request: Request) -> Dataset:
         "class_names": labels.fit_classes(table, rows, fitted, request),
         "label_scale": None,
         "as_fields": not request.fields.isdisjoint((NUMBERS, CATEGORIES, WORDS)),
+        "flags_empty": EMPTY in request.fields,
     }
     classes = labels.encoded_labels(table, rows, fitted) if fitted["class_names"] else None
     if request.model is not None:
@@ -89,7 +90,7 @@ def _training_table(source: TableSource, request: Request) -> tuple[Table, Fitte
         fitted = {key: request.stored[key] for key in DECISIONS}
         fitted["dates"] = dict.fromkeys(fitted["dates"], source.day_first)
         extra = [name for name in dividing if name not in labels.names_in(fitted)]
-        table, _ = _scanned(rows, fitted, source.decimal, True, extra)
+        table, _ = scanned(rows, fitted, source.decimal, True, extra)
     return table, fitted | {
         "delimiter": rows.delimiter,
         "decimal": table.notation.decimal if table.notation.settled else None,
@@ -125,7 +126,7 @@ def read_rows(source_rows: Rows, source: TableSource, fitted: Fitted, labelled: 
     kept = []
     if is_file and not labelled:
         kept = header.spelt([*filter(header.has, fitted["identifiers"]), *fitted.get(KEPT, ())])
-    table, as_written = _scanned(source_rows, fitted, decimal, labelled, kept)
+    table, as_written = scanned(source_rows, fitted, decimal, labelled, kept)
     rows = labels.labelled_rows(table, fitted) if labelled else np.arange(len(table))
     has_labels = labelled and bool(labels.names_in(fitted))
     targets = labels.encoded_labels(table, rows, fitted) if has_labels else None
@@ -141,7 +142,7 @@ def read_rows(source_rows: Rows, source: TableSource, fitted: Fitted, labelled: 
     return split
 
 
-def _scanned(
+def scanned(
     rows: Rows, fitted: Fitted, decimal: str | None, labelled: bool, extra: Sequence[str]
 ) -> tuple[Table, Table]:
     """The table with the marks for missing cells taken out, and as it was written."""

@@ -12,7 +12,7 @@ from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import RawInputs
 from mstrain.models.published.files import FITTED_KEY
 
-NUMBERS, CATEGORIES, WORDS = "numbers", "categories", "words"
+NUMBERS, CATEGORIES, WORDS, EMPTY = "numbers", "categories", "words", "empty"
 """The fields of a table, for a network that names them."""
 TOLERATED_ROUNDING = 1e-4
 """Raw numbers are float64 if float32 would move one by this share of its column's deviation."""
@@ -61,14 +61,17 @@ def raw_inputs(data: Preprocessing) -> RawInputs:
 
     def prepare(rows: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         standard = (rows - Tensor(mean, rows.dtype)) / Tensor(std, rows.dtype)
+        present = rows == rows
         for each in sentinels:
-            standard = ops.where(rows == Tensor(each, rows.dtype), 0.0, standard)
+            present &= rows != Tensor(each, rows.dtype)
         if not varies.all():
             standard = ops.where(Tensor(varies), standard, 0.0)
-        return ops.where(rows == rows, standard, 0.0).astype(float32), *others
+        empty = [1 - present.astype(float32)] if EMPTY in data.inputs else []
+        return ops.where(present, standard, 0.0).astype(float32), *others, *empty
 
     def restore(rows: Tensor) -> Tensor:
         return rows * Tensor(std, rows.dtype) + Tensor(mean, rows.dtype)
 
     raw = first._replace(dtype=float64) if is_fine.any() else first
-    return RawInputs(data.inputs | {name: raw}, meaning, prepare, restore, lists)
+    fields = {key: each for key, each in data.inputs.items() if key != EMPTY}
+    return RawInputs(fields | {name: raw}, meaning, prepare, restore, lists)

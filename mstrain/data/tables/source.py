@@ -18,6 +18,8 @@ class TableSource(FileSource):
     """The keys that all formats share."""
 
     format: ClassVar[Format] = "csv"
+    takes_any: ClassVar[bool] = False
+    """Whether the ending of `path` may name another format."""
     sheet: str | None = None
 
     def __init__(
@@ -48,9 +50,9 @@ class TableSource(FileSource):
         if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
             raise UsageError("`delimiter` must be one plain character, such as ';', or `tab`")
         super().__init__(path, eval_path, eval_fraction, split, test_path, test_fraction)
-        self.labels, self.features = _listed(label), None if features is None else _listed(features)
-        self.ignore, self.categorical = _listed(ignore), _listed(categorical)
-        self.text, self.columns = None if text is None else _listed(text), _listed(columns)
+        self.labels, self.features = listed(label), None if features is None else listed(features)
+        self.ignore, self.categorical = listed(ignore), listed(categorical)
+        self.text, self.columns = None if text is None else listed(text), listed(columns)
         self.encoding, self.day_first, self.match_case = encoding, day_first, match_case
         self.decimal = decimal and {"point": ".", "comma": ","}[decimal]
         self.delimiter, self.missing, self.date_format = delimiter, missing, date_format
@@ -116,5 +118,5 @@ class Excel(TableSource):
         self.sheet = sheet
 
 
-def _listed(names: Names | int | None) -> list[str]:
+def listed(names: Names | int | None) -> list[str]:
     return [str(names)] if isinstance(names, str | int) else [str(name) for name in names or ()]

@@ -38,6 +38,7 @@ from mstrain.runs.array_file import is_finite
 from mstrain.runtime import context, parallel
 from mstrain.tasks import Task
 from mstrain.tasks.choice import implied_task, labels_for
+from mstrain.train.build.adaptation import adapt
 from mstrain.train.build.batch_norm import check_batch_statistics, drops_remainder
 from mstrain.train.build.class_weights import fit_class_weights
 from mstrain.train.build.freeze import freeze
@@ -207,6 +208,7 @@ def assemble(
     model = build_model(config, data, decisions, batch)
     objective, goal = model.objective, _goal(config.train, dataset, model)
     _check_batches(config, dataset, model)
+    adapt(objective.predictor.network, dataset)
     notes = _initialize(model, config) if initialize else []
     if config.mode == "graph" and config.device == "cpu":
         for parameter in objective.trainable_params():

@@ -16,16 +16,19 @@ from mstrain.core.shapes import Shape, Spec
 from mstrain.data.fields import LABEL, squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError
+from mstrain.models.ensemble import Ensemble, Scores
 from mstrain.models.published.network import Pretrained
 from mstrain.nn.members import detach_plain_containers
 from mstrain.tasks import Metric, Task
 from mstrain.tasks.choice import CUSTOM
 from mstrain.tasks.classification import axis_of_classes
+from mstrain.tasks.links import IDENTITY, SOFTMAX
 from mstrain.train.build.class_weights import weighted
 from mstrain.train.build.lora import Saved, apply_lora
 from mstrain.train.build.network import apply_strategy, build_network
 from mstrain.train.build.objective import (
     Criterion,
+    EnsembleObjective,
     Objective,
     Predictor,
     Preparation,
@@ -110,7 +113,10 @@ def build_model(
     predictor = Predictor(preparation, network, arguments)
     # Further metrics may ask for all the probabilities.
     in_tiles = TokenObjective.suits(network, loss) and not config.metrics
-    objective = (TokenObjective if in_tiles else Objective)(predictor, criterion, task.takes_labels)
+    kind = TokenObjective if in_tiles else Objective
+    if isinstance(network, Ensemble) and criterion is not None:
+        kind, network.scores = EnsembleObjective, _scores(task, outputs[0])
+    objective = kind(predictor, criterion, task.takes_labels)
     saved: nn.Cell = objective
     if isinstance(network, Pretrained) and config.train.lora is not None:
         load_base(network, config.network)
@@ -129,6 +135,12 @@ def build_model(
         network=built.spec,
         decisions=decisions._replace(task=spec.written()),
     )
+
+
+def _scores(task: Task, output: Spec) -> Scores:
+    if task.link is IDENTITY:
+        return "values"
+    return "softmax" if task.link is SOFTMAX and output.shape[-1] > 1 else "sigmoid"
 
 
 def _metrics(

@@ -141,6 +141,8 @@ class _Builder:
 
     def _inferred(self, spec: CellSpec, inputs: tuple[Spec, ...]) -> dict[str, Any]:
         inferred = getattr(spec.factory, "infer_arguments", nn.Cell.infer_arguments)(*inputs)
+        if hasattr(spec.factory, "arguments_for"):
+            inferred |= spec.factory.arguments_for(self._task.data.fitted)
         is_convolution = spec is self._head and spec.factory is not nn.Dense
         if (width := self._task.head_width(per_pixel=is_convolution)) is not None:
             sizes = ["num_classes", "out_channels"] if spec is self._head else ["num_classes"]

@@ -126,6 +126,23 @@ class TokenObjective(Objective):
         return network.token_loss(*inputs, labels=batch[-1], per_token=per_token)
 
 
+class EnsembleObjective(Objective):
+    """The mean of the losses of an ensemble's members."""
+
+    def construct(self, *batch: Tensor) -> Any:
+        assert self.criterion is not None
+        inputs = self.predictor.network_arguments(self.inputs(batch))
+        outputs = self.predictor.network(*inputs, each_member=True)
+        rows, members, width = outputs.shape
+        targets = self.targets(batch[-1 if self.has_labels else 0])
+        repeated = targets[:, None].broadcast_to((rows, members, *targets.shape[1:]))
+        loss = self.criterion(
+            outputs.astype(widened(outputs.dtype)).reshape(rows * members, width),
+            repeated.reshape(rows * members, *targets.shape[1:]),
+        )
+        return loss / members if getattr(self.criterion.loss, "reduction", "") == "sum" else loss
+
+
 def mean_loss(result: Any) -> Tensor:
     losses = as_tensors(result)
     if len(losses) > 1:

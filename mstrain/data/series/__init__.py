@@ -1,0 +1,1 @@
+"""Series in a table, as windows of their history and of the values that follow."""

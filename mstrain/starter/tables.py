@@ -1,0 +1,161 @@
+"""A first config for a table."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from math import ceil
+from typing import Any, cast
+
+import numpy as np
+
+from mstrain.data import Dataset, Request
+from mstrain.data.dataset import Fitted
+from mstrain.data.io.files import quoted, some_of
+from mstrain.data.source import LabelKind
+from mstrain.data.tables import labels
+from mstrain.data.tables.formats import open_table
+from mstrain.data.tables.numbers import as_array, holds_numbers
+from mstrain.data.tables.raw_inputs import NUMBERS
+from mstrain.data.tables.roles import decide
+from mstrain.data.tables.scanning import Rows, Table
+from mstrain.data.tables.source import TableSource
+from mstrain.starter.draft import Draft, Noted, Wishes, adamw
+from mstrain.starter.texts import draft_text_model
+
+MOST_NUMBERED_CLASSES = 10
+FEWEST_GROUPS = 20
+MOST_ROWS_TO_FOLD = 4000
+"""A small table gains most from training on all its rows, and has the time for it."""
+FEWEST_ROWS_TO_TEST = 200
+"""A tenth of fewer rows says nothing, so a smaller table chooses no epoch and needs no test."""
+_LABEL_NAMES = "label", "target", "class", "outcome", "y"
+_OF_CLASSES = re.compile(r"(?i)(.*[ _])?(label|class|category|type|code|id)")
+_OF_A_GROUP = re.compile(r"(.*[ _.-])?(?i:id)|.*[a-z](Id|ID)")
+_KINDS: dict[str, LabelKind] = {
+    "classification": "classes",
+    "regression": "values",
+    "multilabel": "flags",
+}
+
+
+def draft_table(wishes: Wishes, kind: str) -> Draft:
+    rows = opened(wishes, kind)
+    names, label = label_of(wishes, rows)
+    source = cast("TableSource", wishes.source(type=kind, label=names))
+    table, decided = decide(rows, source, Request(0), [])
+    task = wishes.task or _task(table, decided)
+    data: dict[str, Any] = {"type": kind, "label": label}
+    request = Request(0, _KINDS[task], frozenset([NUMBERS]))
+    dataset = wishes.load(request, **data)
+    if dataset.fitted["split"] == "auto" and (group := _group(rows, dataset.fitted, source)):
+        data["split"] = Noted({"group": group}, "scores on ids that training has not seen")
+        dataset = wishes.load(request, **data)
+    elif isinstance(rule := dataset.fitted["split"], dict):
+        data["split"] = Noted(rule, "the rows are in this order, so the latest are held out")
+    fitted, count = dataset.fitted, sum(dataset.samples().values())
+    headline = f"Predicts {some_of(map(quoted, names))}{_classes(dataset)} from {count:,} rows"
+    inputs = [*fitted["numbers"], *fitted["dates"], *fitted["categories"]]
+    if len(fitted["texts"]) == 1 and not inputs:
+        data["text"] = next(iter(fitted["texts"]))
+        return draft_text_model(wishes, headline, task, data, count)
+    config = _config(wishes, task, data, count, _may_fold(dataset))
+    return Draft(f"{headline}{_columns(fitted)}.", config)
+
+
+def opened(wishes: Wishes, kind: str) -> Rows:
+    keys = {key: each for key, each in wishes.keys.items() if key != "label"}
+    source = replace(wishes, keys=keys).source(type=kind, label=list(wishes.labels) or None)
+    return open_table(wishes.path, cast("TableSource", source), wishes.labels)
+
+
+def label_of(wishes: Wishes, rows: Rows, taken: tuple[str, ...] = ()) -> tuple[list[str], Any]:
+    """Return the label's columns, and the key's value. A guess is marked as one."""
+    header = rows.header
+    if wishes.labels:
+        names = header.spelt(wishes.labels)
+        return names, names if len(names) > 1 else names[0]
+    header.check_is_header()
+    if named := header.spelt(filter(header.has, _LABEL_NAMES))[:1]:
+        return named, Noted(named[0], "a guess, from its name; --label names another")
+    free = [name for name in header.names if name and name not in header.spelt(taken)]
+    if taken:
+        free = [name for name in free if holds_numbers(rows.first_cells(name), ())] or free
+    return free[-1:], Noted(free[-1] if free else "", "a guess: the last; --label names another")
+
+
+def _task(table: Table, fitted: Fitted) -> str:
+    names = labels.names_in(fitted)
+    if len(names) == 1 and fitted["label_is_text"]:
+        return "classification"
+    values = labels.raw_values(table, labels.labelled_rows(table, fitted), fitted)
+    distinct = np.unique(values)
+    if len(names) > 1:
+        return "multilabel" if np.isin(distinct, (0, 1)).all() else "regression"
+    most = len(values) / 5 if _OF_CLASSES.fullmatch(names[0]) else MOST_NUMBERED_CLASSES
+    are_few = len(distinct) <= min(most, len(values) / 5) and not (distinct % 1).any()
+    return "classification" if are_few or len(distinct) == 2 else "regression"
+
+
+def _group(rows: Rows, fitted: Fitted, source: TableSource) -> str | None:
+    """Return a column of ids that repeat, as a patient's do. A model could learn each by heart."""
+    free = [*fitted["identifiers"], *fitted["numbers"], *fitted["categories"]]
+    if not (names := [x for x in rows.header.names if x in free and _OF_A_GROUP.fullmatch(x)]):
+        return None
+    table = rows.scan([], names, source.decimal, ())
+    for name, words in table.words.items():
+        counts = words.counts()[as_array(words.names) != ""]
+        if counts.sum() == len(table) and FEWEST_GROUPS <= len(counts) < 0.9 * len(table):
+            return name
+    return None
+
+
+def _may_fold(dataset: Dataset) -> bool:
+    """Folds in time train on little, words make them slow, and each needs every class."""
+    fitted, labels = dataset.fitted, dataset.train.labels
+    if dataset.classes and labels is not None and np.bincount(labels).min() < 5:
+        return False
+    return not fitted["texts"] and not (
+        isinstance(fitted["split"], dict) and "time" in fitted["split"]
+    )
+
+
+def _classes(dataset: Dataset) -> str:
+    return f", one of {dataset.classes:,} classes," if dataset.classes else ""
+
+
+def _columns(fitted: Fitted) -> str:
+    kinds = "numbers", "dates", "categories", "texts"
+    counts = ", ".join(f"{len(fitted[kind]):,} of {kind}" for kind in kinds if fitted[kind])
+    left_out = some_of(map(quoted, fitted["identifiers"]))
+    return f". Input columns: {counts}" + f". Identifiers, and so no inputs: {left_out}" * bool(
+        left_out
+    )
+
+
+def _config(
+    wishes: Wishes, task: str, data: dict[str, Any], rows: int, may_fold: bool
+) -> dict[str, Any]:
+    batch = 32 if rows < 1000 else 64 if rows < 15_000 else 128 if rows < 50_000 else 256
+    steps, is_tested = ceil(0.8 * rows / batch), rows >= FEWEST_ROWS_TO_TEST
+    data["ignore"] = Noted([], "list any column that is only known after the label")
+    data |= wishes.held_out(0.1 if is_tested else 0.25, is_tested)
+    network: Any = "tabular"
+    # Most tables stop early. The others anneal in about the same number of steps at any size.
+    length, waiting = 3000, 600
+    is_free = {"eval_path", "eval_fraction", "folds"}.isdisjoint(wishes.keys)
+    if may_fold and is_free and is_tested and rows <= MOST_ROWS_TO_FOLD:
+        del data["eval_fraction"]
+        data["folds"] = Noted(5, "five models that predict together; each fold chooses an epoch")
+        network, length, waiting = {"type": "tabular", "members": 6}, 1200, 200
+    epochs = int(np.clip(length // steps, 12, 100))
+    patience = int(np.clip(waiting // steps, 4, 25))
+    train = {"epochs": epochs, "early_stop": patience} if is_tested else {"steps": 150}
+    rate, decay = (0.008, 0.005) if task == "regression" else (0.012, 0.05)
+    return {
+        "task": Noted(task, "--task chooses another") if wishes.task is None else task,
+        "data": wishes.data(**data, batch_size=batch),
+        "network": Noted(network, "an ensemble of perceptrons on embedded columns"),
+        "optimizer": adamw(rate, decay, warmup_steps=50),
+        "train": train | {"ema": 0.99, "clip_norm": 1},
+    }
