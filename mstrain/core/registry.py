@@ -13,6 +13,19 @@ from mstrain.errors import UsageError
 KINDS = ("cell", "loss", "optimizer", "schedule", "source", "augmentation", "task", "metric")
 RESERVED = "sequential", "none"
 """Words that mean something else where a config names a type."""
+_BASIC_NAMES = """
+    adaptiveavgpool2d add avgpool1d avgpool2d batchnorm1d batchnorm2d concat conv1d conv2d
+    conv2dtranspose dense dropout elu embedding flatten gelu gpt groupnorm identity inputgradient
+    layernorm leakyrelu lenet5 logsoftmax maxpool1d maxpool2d mlp mobilenet_v2 mul
+    multiheadattention positionembedding relu relu6 resnet18 resnet20 resnet50 sigmoid silu softmax
+    tanh unflatten bcewithlogitsloss crossentropyloss l1loss mseloss smoothl1loss
+    softmaxcrossentropywithlogits adam adamw adamweightdecay lamb lars momentum rmsprop sgd constant
+    cosine exponential one_cycle piecewise polynomial arrays cifar10 cifar100 csv digits
+    fashion_mnist image_folder mnist random text cutmix erasing flip mixup normalize pad_crop
+    random_resized_crop
+"""
+"""Any other built-in type gives way to a plugin's of its name. This list never grows, so that a
+new type breaks no plugin, and no stored run that needs one."""
 
 Class = TypeVar("Class", bound=Callable[..., Any])
 
@@ -39,6 +52,10 @@ def _add(name: str, cls: Class) -> Class:
     if kind not in KINDS:
         raise UsageError(f"cannot register {name}: derive it from one of {', '.join(KINDS)}")
     taken = lookup(kind, name)
+    if taken and _is_built_in(taken) != _is_built_in(cls) and _gives_way(kind, name):
+        if _is_built_in(cls):
+            return cls
+        taken = None
     # The same definition comes again when a plugin is loaded twice, or imported by another one.
     if name.casefold() in RESERVED or (taken and _definition(taken) != _definition(cls)):
         owner = taken.__module__ if taken else "mstrain"
@@ -48,6 +65,15 @@ def _add(name: str, cls: Class) -> Class:
         )
     _types[kind][name.casefold()] = name, cls
     return cls
+
+
+def _is_built_in(cls: Callable[..., Any]) -> bool:
+    return cls.__module__.startswith("mstrain.")
+
+
+def _gives_way(kind: str, name: str) -> bool:
+    # Tasks and metrics are named in stored runs and by each other, and must keep their meaning.
+    return kind not in ("task", "metric") and name.casefold() not in _BASIC_NAMES.split()
 
 
 def _definition(cls: Callable[..., Any]) -> tuple[str, str]:

@@ -263,3 +263,13 @@ def test_what_a_plugin_prints_stays_out_of_json():
     write("mine.py", "print('hello')")
     result = command("schema", "--plugin", Path("mine.py"))
     assert (result.stdout[0], result.stderr) == ("{", "hello\n")
+
+
+@pytest.mark.parametrize("name", ["LSTM", "UNet"])
+def test_a_newer_built_in_type_gives_way_to_a_plugins(name):
+    source = f"import mstrain\n@mstrain.register\nclass {name}(mstrain.nn.ReLU): ...\n"
+    write("own.py", source)
+    built = experiment("plugins=own.py", f"network=[Flatten, {name}, Dense]")
+    assert isinstance(built.network.cells()[1], mstrain.nn.ReLU)
+    write("basic.py", source.replace(name, "Tanh"))
+    assert "already uses that name" in refusal("plugins=basic.py")
