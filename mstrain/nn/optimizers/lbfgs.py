@@ -60,10 +60,10 @@ class LBFGS(Optimizer):
         self.stored, self.scale = _state((), np.dtype(np.int32)), _state((), dtype)
 
     def apply(self, updates: Sequence[Update]) -> None:
-        if len(updates) < len(self.parameters):
-            raise UsageError("LBFGS takes no frozen parameters; make it from trainable_params()")
-        weights = ops.concat([each.weight.flatten() for each in updates])
-        gradient = ops.concat([each.with_decay(each.gradient).flatten() for each in updates])
+        if not updates:
+            return
+        weights = self._joined({each.position: each.weight for each in updates})
+        gradient = self._joined({x.position: x.with_decay(x.gradient) for x in updates})
         first_slope, slope = (
             (self.gradient * self.direction).sum(),
             (gradient * self.direction).sum(),
@@ -85,9 +85,18 @@ class LBFGS(Optimizer):
         self.direction = where(done, self._downhill(gradient), self.direction)
 
         trial = self.origin + self.distance * self.direction
-        parts = ops.split(trial, [each.weight.size for each in updates])
-        for update, part in zip(updates, parts, strict=True):
-            update.parameter.set_data(part.reshape(update.weight.shape))
+        parts = ops.split(trial, [each.size for each in self.parameters])
+        for update in updates:
+            update.parameter.set_data(parts[update.position].reshape(update.weight.shape))
+
+    def _joined(self, parts: dict[int, Tensor]) -> Tensor:
+        """One vector for all parameters, with zeros for the frozen ones."""
+        return ops.concat(
+            [
+                parts[place].flatten() if place in parts else ops.zeros(x.size, self.origin.dtype)
+                for place, x in enumerate(self.parameters)
+            ]
+        )
 
     def _remember(self, move: Tensor, change: Tensor, wanted: Tensor) -> None:
         """Replace the oldest pair, and update the inverse of the triangle R[i, j] = s_i . y_j."""
