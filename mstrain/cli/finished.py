@@ -75,14 +75,17 @@ def evaluate(opening: Opening, data: Path | None, as_json: bool) -> None:
 @takes_overrides
 @_writes("PATH", "A .csv, .parquet or .npy file, or a folder for masks.")
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column of a table too.")
-def predict(opening: Opening, source: Path, out: Path, keep: tuple[str, ...]) -> None:
+@click.option("--embeddings", is_flag=True, help="Write a vector for each sample instead.")
+def predict(
+    opening: Opening, source: Path, out: Path, keep: tuple[str, ...], embeddings: bool
+) -> None:
     """Write a prediction for each row or image of INPUT."""
     from mstrain.cli.terminal import counted
     from mstrain.inference.predict import predict
 
     with working():
-        rows = predict(opening, source, out, keep)
-    _say(f"Wrote {counted(rows, 'prediction')} to {out}")
+        rows = predict(opening, source, out, keep, embeddings)
+    _say(f"Wrote {counted(rows, 'embedding' if embeddings else 'prediction')} to {out}")
 
 
 @main.command()

@@ -14,6 +14,7 @@ from mstrain.data.images.files import ImageFiles
 from mstrain.data.images.folders import FILE
 from mstrain.data.images.masks import check_replaceable, write_mask
 from mstrain.errors import UsageError
+from mstrain.inference.embeddings import as_embedding
 from mstrain.inference.load import Opening, OpenRun, opened
 from mstrain.inference.outputs import check_predicts, first_outputs
 from mstrain.runs.csv_file import Columns, write_csv
@@ -22,9 +23,12 @@ from mstrain.system.files import replacing
 from mstrain.tasks.base import numbered_columns
 
 
-def predict(opening: Opening, source: Path, out: Path, keep: Sequence[str] = ()) -> int:
+def predict(
+    opening: Opening, source: Path, out: Path, keep: Sequence[str] = (), embeddings: bool = False
+) -> int:
     """Write a prediction for each sample of `source`, and return how many there are."""
-    with opened(opening) as run:
+    with opened(opening) as trained:
+        run = as_embedding(trained) if embeddings else trained
         check_output(out, [opening.path], [source])
         check_predicts(run)
         write = _WRITERS.get(out.suffix.lower())

@@ -115,6 +115,10 @@ def test_embeddings_are_the_mean_over_a_texts_own_tokens():
     base, texts = models.pretrained("BertModel"), [x["text"] for x in jobs.labelled_texts(5)]
     wanted = [base(ids_of(text)).asnumpy()[0].mean(0) for text in texts]
     np.testing.assert_allclose(mstrain.load_run("run").embeddings(texts), wanted, atol=1e-5)
+    for out in "vectors.npy", "vectors.csv":
+        assert command("predict", "run", "texts.jsonl", "--embeddings", "--out", out).exit_code == 0
+    np.testing.assert_allclose(np.load("vectors.npy")[:5], wanted, atol=1e-5)
+    assert Path("vectors.csv").read_text().startswith("embedding_0,embedding_1,")
 
 
 def test_any_networks_embeddings_are_what_its_head_takes(mode):
