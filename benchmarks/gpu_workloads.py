@@ -62,7 +62,7 @@ if IS_REHEARSAL:
     GPT2 |= {"vocab_size": 257, "n_embd": 96, "n_layer": 1}
     for name in "lora", "gpt2":
         WORKLOADS[name] = WORKLOADS[name]._replace(batch=2, length=32)
-    WORKLOADS["resnet50"] = Network(workloads.resnet((2, 3, 8, 8), 10, (8,), (1,), True), True)
+    WORKLOADS["resnet50"] = Network(workloads.resnet((2, 3, 8, 8), 10, (8,), (1,)), True)
     del WORKLOADS["resnet20"], WORKLOADS["resnet18"]
 
 
