@@ -147,18 +147,19 @@ def promoted(operation: str, *operands: Operand) -> tuple[Tensor, ...]:
             if type(right) is float and left.dtype is float32 and abs(right) < 1e38:
                 return left, Tensor.wrap(np.array(right, float32))
     values: list[Any] = []
-    numbers, dtypes = [], set()
+    numbers, dtypes = [], []
     for operand in operands:
         if isinstance(operand, (int, float)):
             numbers.append(operand)
+        elif kind := getattr(operand, "python_type", None):  # a traced Python number
+            numbers.append(kind())
         else:
             operand = cast_for(operation, as_tensor(operand))
-            dtypes.add(operand.dtype)
+            dtypes.append(operand.dtype)
         values.append(operand)
-    if len(dtypes) == 1 and not numbers:
+    if not numbers and len(set(dtypes)) == 1:
         return tuple(values)
-    tensors = [value.dtype for value in values if isinstance(value, Tensor)]
-    dtype = reduce(promote, tensors) if tensors else Tensor(values[0]).dtype
+    dtype = reduce(promote, dtypes) if dtypes else Tensor(values[0]).dtype
     dtype = reduce(promote_with_number, numbers, dtype)
     return tuple([x.astype(dtype) if isinstance(x, Tensor) else _number(x, dtype) for x in values])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ Precision: TypeAlias = Callable[[str], DType | None]
 """Maps an operation's name to the dtype its float inputs are cast to, or to None for no cast."""
 
 PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
+_OUR_FILES = PACKAGE_FOLDER, contextlib.__file__
 
 
 class Scope(threading.local):
@@ -65,7 +67,7 @@ edits = EditCounter()
 def user_line() -> str:
     """`file:line` of the innermost caller outside mstrain."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FILES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 

@@ -153,7 +153,7 @@ class Tensor:
             raise escaped_error()
         raise TraceError(
             f"{user_line()}: a tensor's values are not known while a graph is being built."
-            " Choose with ops.where instead of `if`, return the tensor to look at it,"
+            " Choose with `if`, ops.cond or ops.where, return the tensor to look at it,"
             " or use pynative mode"
         )
 

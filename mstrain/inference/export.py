@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from mstrain.core import Tensor
 from mstrain.core.shapes import Spec
-from mstrain.core.tracing import trace_graph
 from mstrain.data.fields import LABEL
 from mstrain.inference.ensemble import Adapter, shared_inputs
 from mstrain.inference.load import Opening, OpenRun, opened
 from mstrain.interchange.onnx import require_onnx, to_onnx
 from mstrain.runs.output_guard import check_output
+from mstrain.runtime.capture import trace_converted
 from mstrain.system.files import replacing
 
 
@@ -41,7 +41,7 @@ def export(opening: Opening, out: Path) -> list[Port]:
         if run.data.label is not None and task.loss is None:
             fields[LABEL] = run.data.label
         specs = [each.spec(run.batch_size) for each in fields.values()]
-        count = len(trace_graph(results, *specs).outputs)
+        count = len(trace_converted(results, *specs).outputs)
         first, meaning = task.export_port()
         meanings = {next(iter(fields)): raw.meaning, first: meaning}
         outputs = [first, *(f"output_{position}" for position in range(1, count))]

@@ -11,7 +11,7 @@ from mstrain.core.dtypes import FLOATS
 from mstrain.core.scope import scope
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.arguments import count
-from mstrain.runtime.branching import truth
+from mstrain.runtime.conversion.statements import truth
 from mstrain.runtime.pytree import filled, map_numbers, signature, tensors_in
 
 __all__ = ["cond", "scan", "while_loop"]

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from mstrain.core import Parameter, Tensor, executor
 from mstrain.core.graph import Graph, Node
 from mstrain.core.scope import scope, user_line
 from mstrain.core.shapes import Spec
-from mstrain.core.tracing import tracing
+from mstrain.core.tracing import trace_graph, tracing
 from mstrain.errors import TraceError
 from mstrain.runtime import parallel
 from mstrain.runtime.attribute_tracking import observation
+from mstrain.runtime.conversion.source import with_control_flow
+from mstrain.runtime.conversion.statements import Refusal
 from mstrain.runtime.guard_builder import GuardBuilder
 from mstrain.runtime.guards import Guard, Guards
 from mstrain.runtime.pytree import as_arguments, as_results, map_tensors, signature, tensors_in
@@ -31,6 +34,12 @@ class Capture(NamedTuple):
 
 def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
     """Trace a call. Its tensor arguments, except parameters, become the graph's inputs."""
+    return with_control_flow(partial(_checked_trace, function, args, kwargs))
+
+
+def _checked_trace(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Capture:
     builder = GuardBuilder()
     captured = _trace(builder, function, args, kwargs)
     if guard := builder.guards.side_effect():
@@ -41,6 +50,11 @@ def capture(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
             " first ones for ever. Pass them as arguments, or use pynative mode"
         )
     return captured
+
+
+def trace_converted(function: Callable[..., Any], *specs: Spec) -> Graph:
+    """As `trace_graph`, for a user's function, which may branch and loop on tensors."""
+    return with_control_flow(partial(trace_graph, function, *specs))
 
 
 def graph_of(function: Callable[..., Any], *inputs: Any) -> Graph:
@@ -133,7 +147,9 @@ def _line_of_side_effect(
     debugger = sys.gettrace()
     sys.settrace(step)
     try:
-        with suppress(Exception):  # the first trace changed the state, so this one may fail
+        with suppress(
+            Exception, Refusal
+        ):  # the first trace changed the state, so this one may fail
             _trace(builder, function, args, kwargs)
     except _SideEffectFound:
         return line

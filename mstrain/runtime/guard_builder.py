@@ -44,7 +44,8 @@ REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 class GuardBuilder:
     """Builds the guards of one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "") -> None:
+        """The package of `module` counts as the user's own, even if it is installed."""
         self.guards = Guards()
         self.temporaries: dict[int, Observed] = {}
         """The cells made during the trace, which may be set up freely."""
@@ -56,7 +57,7 @@ class GuardBuilder:
         self._owners: list[Any] = []
         self._loaded: set[str] = set()
         self._stored: set[str] = set()
-        self._packages: set[str] = set()
+        self._packages = {(module or "").partition(".")[0]}
         self._watch_generator(random.getstate, "Python's global random generator")
         self._watch_generator(np.random.get_state, "NumPy's global random generator")
         weights = weight_generator().bit_generator

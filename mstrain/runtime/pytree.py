@@ -14,12 +14,12 @@ from mstrain.core.dispatch import as_tensor
 
 def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     """Copy the tree, with `function` applied to each tensor and NumPy array."""
-    return _mapped(function, tree, (Tensor, np.ndarray))
+    return map_leaves(function, tree, (Tensor, np.ndarray))
 
 
 def map_numbers(function: Callable[[Any], Any], tree: Any) -> Any:
     """As `map_tensors`, but Python's and NumPy's numbers are leaves too."""
-    return _mapped(function, tree, (Tensor, np.ndarray, np.generic, int, float))
+    return map_leaves(function, tree, (Tensor, np.ndarray, np.generic, int, float))
 
 
 def filled(tree: Any, leaves: Iterable[Any]) -> Any:
@@ -28,12 +28,13 @@ def filled(tree: Any, leaves: Iterable[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), tree)
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any, kinds: tuple[type, ...]) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, kinds: tuple[type, ...]) -> Any:
+    """Copy the tree, with `function` applied to each leaf of these kinds."""
     if isinstance(tree, kinds):
         return function(tree)
     if (branches := _branches(tree)) is None:
         return tree
-    mapped = {key: _mapped(function, branch, kinds) for key, branch in branches.items()}
+    mapped = {key: map_leaves(function, branch, kinds) for key, branch in branches.items()}
     if isinstance(tree, tuple):
         return tuple.__new__(type(tree), mapped.values())  # named tuples too
     rebuilt = copy(tree)

@@ -189,9 +189,6 @@ class Misbehaves(nn.Cell):
     def construct(self, x):
         return getattr(self, self.action)(x + 1) * 2
 
-    def branches(self, x):
-        return x if x > 0 else -x  # here
-
     def converts(self, x):
         return x * float(x)  # here
 
@@ -239,7 +236,6 @@ class Misbehaves(nn.Cell):
 
 
 REFUSALS = {
-    "branches": "ops.where",
     "converts": "values are not known",
     "reads_a_parameter": "values are not known",
     "counts": "sets Misbehaves.calls",

@@ -21,8 +21,8 @@ from mstrain.core.control.loop import Loop, emit
 from mstrain.core.dtypes import Array, DType
 from mstrain.core.graph import Graph, Node
 from mstrain.core.shapes import Spec
-from mstrain.core.tracing import trace_graph
 from mstrain.errors import ShapeError, UsageError
+from mstrain.runtime.capture import trace_converted
 
 BATCH_SIZES = 1009, 1018, 1031
 """Unlike any size in a network, odd and even, and unevenly spaced."""
@@ -125,7 +125,7 @@ def trace_any_batch(
 ) -> AnyBatchGraph:
     try:
         graphs = [
-            trace_graph(function, *(Spec((rows, *shape), dtype) for shape, dtype in samples))
+            trace_converted(function, *(Spec((rows, *shape), dtype) for shape, dtype in samples))
             for rows in BATCH_SIZES
         ]
     except ShapeError as error:

@@ -10,10 +10,10 @@ from mstrain.core import Tensor
 from mstrain.core.dtypes import FLOATS, DType
 from mstrain.core.parameter import journaled
 from mstrain.core.shapes import Spec
-from mstrain.core.tracing import trace_graph
 from mstrain.errors import TraceError
 from mstrain.nn import Cell
 from mstrain.runtime import context
+from mstrain.runtime.capture import trace_converted
 from mstrain.runtime.pytree import tensors_in
 from mstrain.train.build.sequential import as_tensors
 
@@ -36,7 +36,7 @@ def probe(cell: Cell, inputs: Sequence[Spec | None]) -> Probe:
         return as_tensors(cell(*(None if each is None else next(remaining) for each in inputs)))
 
     try:
-        graph = trace_graph(call, *specs)
+        graph = trace_converted(call, *specs)
     except TraceError:
         if context.get_context("mode") == context.GRAPH_MODE:
             raise

@@ -1,0 +1,1 @@
+"""Python's own control flow on traced tensors, by converting the functions that have it."""
