@@ -15,6 +15,7 @@ from mstrain.compiler.graph.rematerialization import rematerialized
 from mstrain.compiler.graph.rewrite import Rule, rewrite
 from mstrain.compiler.graph.row_masks import with_row_masks
 from mstrain.compiler.graph.simplify import simplify
+from mstrain.compiler.graph.table_products import with_table_products
 from mstrain.compiler.kernel import Access, Buffer, Kernel
 from mstrain.compiler.kernels.barriers import without_barriers
 from mstrain.compiler.kernels.fusion import fuse
@@ -104,7 +105,8 @@ def _plan(
     graph: Graph, target: Target, input_strides: Sequence[Shape] | None, is_body: bool
 ) -> Plan:
     """All that a loop's body shares with the plan around it is row-major."""
-    graph = rematerialized(in_chunks(narrowed(simplify(expanded(graph, target.expansion)))))
+    graph = simplify(with_table_products(expanded(graph, target.expansion)))
+    graph = rematerialized(in_chunks(narrowed(graph)))
     graph = with_row_masks(graph) if target.skips_rows else graph
     graph = rewrite(target.with_loops_prepared(graph), target.decomposition)
     views = {node: dense_view(node, row_major(len(node.shape))) for node in graph.inputs}

@@ -115,6 +115,16 @@ def test_a_custom_gradient_in_a_body(graph_mode):
         ms.grad(slope)(ms.Tensor(2.0))
 
 
+def test_a_custom_gradient_in_a_branch_that_computes_nothing(mode):
+    class Identity(Reversed):
+        def construct(self, x):
+            return x
+
+    cell = Identity()
+    slope = ms.grad(lambda x: ops.cond(x > 0, cell, ops.square, x))
+    assert [float(slope(ms.Tensor(x))) for x in (2.0, -2.0)] == [-1, -4]
+
+
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [

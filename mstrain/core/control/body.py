@@ -78,8 +78,8 @@ class Body(Trace):
 
     @property
     def is_empty(self) -> bool:
-        """Whether the code has neither computed anything nor touched a variable."""
-        return not self.graph.nodes
+        """Whether the code has computed nothing, touched no variable and changed no gradient."""
+        return not (self.graph.nodes or self.tape.sources)
 
     def read(self, variable: Parameter) -> Tensor:
         if variable not in self.variables:

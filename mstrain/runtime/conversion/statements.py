@@ -238,18 +238,18 @@ def for_each(names: Sequence[str], items: Any, is_new: bool, turn: Block, test: 
     """`is_new` says that the `for` statement made the items, so nothing else will read them."""
     if isinstance(items, Counting):
         _count(Variables(names, turn, test), items, turn, test)
-        return None
+        return
     iterator, guarded = iter(items), 0
     for done in count():
         if (flag := truth(test())) is False:
-            return None
+            return
         if flag is not True and not guarded and isinstance(items, range) and items[done:]:
             with suppress(Refusal):  # as when it indexes a list, and so must be unrolled
                 rest = Counting(items[done], items.stop, items.step)
                 _count(Variables(names, turn, test), rest, turn, test)
                 return
         if (item := next(iterator, UNBOUND)) is UNBOUND:
-            return None
+            return
         if flag is True:
             turn(item)
             continue

@@ -10,6 +10,7 @@ from mstrain.core import Tensor
 from mstrain.core.dtypes import FLOATS, DType
 from mstrain.core.parameter import journaled
 from mstrain.core.shapes import Spec
+from mstrain.core.tracing import trace_graph
 from mstrain.errors import TraceError
 from mstrain.nn import Cell
 from mstrain.runtime import context
@@ -35,10 +36,11 @@ def probe(cell: Cell, inputs: Sequence[Spec | None]) -> Probe:
         remaining = iter(tensors)
         return as_tensors(cell(*(None if each is None else next(remaining) for each in inputs)))
 
+    is_graph_mode = context.get_context("mode") == context.GRAPH_MODE
     try:
-        graph = trace_converted(call, *specs)
+        graph = (trace_converted if is_graph_mode else trace_graph)(call, *specs)
     except TraceError:
-        if context.get_context("mode") == context.GRAPH_MODE:
+        if is_graph_mode:
             raise
         return _probe_on_zeros(call, specs)
     outputs = tuple(Spec(node.shape, node.dtype) for node in graph.outputs)
