@@ -17,8 +17,8 @@ from mstrain.core.shapes import Shape, inverse
 from mstrain.core.tensor import Tensor
 
 USES_PER_ROW = 4
-NARROWEST = 64
-"""With shorter rows, adding up the gradient's rows costs as much as the products that it saves."""
+NARROWEST = 32
+"""With shorter rows, adding up the gradient's rows may cost more than the products it saves."""
 
 
 def with_table_products(graph: Graph) -> Graph:

@@ -37,7 +37,8 @@ def converted(module: ast.Module) -> ast.Module:
             converter = _Converter(function, function in methods)
             converter.convert()
             merged |= converter.merged
-    return ast.fix_missing_locations(_CheckedLoads(merged).visit(module))
+    _CheckedLoads(merged).visit(module)
+    return ast.fix_missing_locations(module)
 
 
 def _is_convertible(function: ast.FunctionDef | ast.Lambda) -> bool:
