@@ -73,14 +73,17 @@ class Contestant:
         click.echo(f"{self.name} cannot run: {line.strip()[:200]}", err=True)
 
 
-def row_of(workload, pythons, seconds):
+def row_of(workload, pythons, seconds, preload):
     """The engines take short turns, so that a busy spell of the machine hits all of them.
 
     mstrain starts twice: with an empty kernel cache, and with the one that this leaves.
     """
     with TemporaryDirectory() as cache:
         cold = Contestant(sys.executable, OURS, workload, cache).finish()
-        started = {name: Contestant(py, name, workload, cache) for name, py in pythons.items()}
+        started = {}
+        for name, python in pythons.items():
+            settings = {"LD_PRELOAD": preload} if preload and name.startswith("torch") else {}
+            started[name] = Contestant(python, name, workload, cache, **settings)
         try:
             for _, contestant in product(range(TURNS), started.values()):
                 contestant.take_turn(seconds / TURNS)
@@ -117,12 +120,13 @@ def show(measure, rows):
 @click.option("--pynative", is_flag=True, help="Also time the pynative modes.")
 @click.option("--skip", multiple=True, type=click.Choice(ENGINES[1:]), help="Leave out this peer.")
 @click.option("--seconds", default=2.0, help="How long to time each.")
-def main(workloads, interpreters, general, pynative, skip, seconds):
+@click.option("--preload", help="A library to preload into PyTorch's process.")
+def main(workloads, interpreters, general, pynative, skip, seconds, preload):
     engines = [each for each in (*ENGINES, *PYNATIVE * pynative) if each not in skip]
     found = {e: interpreter_with(e.split(":")[0], [sys.executable, *interpreters]) for e in engines}
     pythons = {engine: python for engine, python in found.items() if python}
     names = workloads or (GENERAL if general else HEADLINE)
-    rows = {name: row_of(name, pythons, seconds) for name in names}
+    rows = {name: row_of(name, pythons, seconds, preload) for name in names}
     for measure in MEASURES:
         show(measure, rows)
 
