@@ -8,7 +8,6 @@ from string import ascii_letters
 from typing import NamedTuple, TypeAlias
 
 from mstrain.core import primitives as p
-from mstrain.core.control import repeat as loops
 from mstrain.core.control.body import Body
 from mstrain.core.control.loop import Loop, downstream, loop_result, needed, run_loop
 from mstrain.core.dtypes import widened
@@ -50,8 +49,14 @@ class LoopGradient:
         scanned: Sequence[Tensor],
         outputs: Sequence[Tensor | None],
         count: int,
+        repeat: Callable[..., list[Tensor]],
+        replay: Callable[..., list[Tensor]],
     ) -> None:
-        """The first `count` carries are the function's own. The rest have no gradient."""
+        """The first `count` carries are the function's own. The rest have no gradient.
+
+        `repeat` and `replay` are handed in, as the loops that they make have gradients in turn.
+        """
+        self._repeat, self._replay_nodes = repeat, replay
         self._body, self._loop, self._outputs, self._count = body, loop, outputs, count
         self._starts, self._scanned, self._sources = starts, scanned, list(body.tape.sources)
         self._nodes, self._forward = body.graph.nodes, set(body.graph.nodes)
@@ -103,7 +108,7 @@ class LoopGradient:
         return Derivative(leaves, *map(nodes, ends))
 
     def _replay(self, known: Mapping[Node, Tensor], outputs: Sequence[Node]) -> list[Tensor]:
-        return loops.replay(self._nodes, {**self._body.captured, **known}, outputs)
+        return self._replay_nodes(self._nodes, {**self._body.captured, **known}, outputs)
 
     # Scans
 
@@ -129,7 +134,7 @@ class LoopGradient:
 
         starts = [*(seeds[n] for n in turn.of_carries), *map(_empty_sum, running)]
         options = {"length": self._loop.length, "reverse": not self._loop.reverse}
-        found = loops.repeat(backward, starts, list(stacks.values()), **options)
+        found = self._repeat(backward, starts, list(stacks.values()), **options)
         stacks |= zip(new, found[len(starts) :], strict=True)
         summed = dict(zip(running, found[len(carried) : len(starts)], strict=True))
         of_scanned = [stacks[node] for node in turn.of_rows.values()]
@@ -179,23 +184,23 @@ class LoopGradient:
                 rows = {leaf: p.gather(x, left - 1, axis=0) for leaf, x in stacks.items()}
                 return left - 1, backward(state, rows)
 
-            return _count_down(earlier, turns, state, None)
+            return self._count_down(earlier, turns, state, None)
 
         def last_segment(left: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._state)
             fitting = 1 << (SEGMENT_BYTES // size).bit_length()  # alike for like batches
             length = min(max(fitting, SHORTEST_SEGMENT), LONGEST_SEGMENT)
             start = (left - 1) // length * length
-            carries = _count_down(self._advance, start, self._starts, None)
-            history = _count_down(self._advance, left - start, carries, length)[len(carries) :]
+            carries = self._count_down(self._advance, start, self._starts, None)
+            history = self._count_down(self._advance, left - start, carries, length)[len(carries) :]
             return start, through(left - start, state, history)
 
         state = [*(seeds[n] for n in turn.of_carries), *map(_empty_sum, outputs[count:])]
         turns = results[loop.carries - 1]
         if loop.length == 1:
-            state = loops.repeat(only_turn, [self._starts[0], *state], length=1, guarded=True)[1:]
+            state = self._repeat(only_turn, [self._starts[0], *state], length=1, guarded=True)[1:]
         elif loop.length is None:
-            state = _count_down(last_segment, turns, state, None)
+            state = self._count_down(last_segment, turns, state, None)
         else:
             state = through(turns, state, results[len(results) - loop.carries :])
         totals = zip(state[count:], outputs[count:], strict=True)
@@ -205,20 +210,20 @@ class LoopGradient:
         known = dict(zip(self._state, carries, strict=True))
         return left - 1, self._replay(known, self._loop.body.outputs[: len(carries)])
 
+    def _count_down(
+        self,
+        step: Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]],
+        left: Tensor,
+        state: Sequence[Tensor],
+        length: int | None,
+    ) -> list[Tensor]:
+        """Step until nothing is left. With a `length`, also stack the state before each step."""
 
-def _count_down(
-    step: Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]],
-    left: Tensor,
-    state: Sequence[Tensor],
-    length: int | None,
-) -> list[Tensor]:
-    """Step until nothing is left. With a `length`, also stack the state before each step."""
+        def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+            left, state = step(carries[1], carries[2:])
+            return [left > 0, left, *state, *(carries[2:] if length else ())]
 
-    def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
-        left, state = step(carries[1], carries[2:])
-        return [left > 0, left, *state, *(carries[2:] if length else ())]
-
-    return loops.repeat(turn, [left > 0, left, *state], length=length, guarded=True)[2:]
+        return self._repeat(turn, [left > 0, left, *state], length=length, guarded=True)[2:]
 
 
 def _is_drawn(node: Node) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from mstrain.core import primitives
 from mstrain.core.autodiff import record_function
-from mstrain.core.control import gradient
 from mstrain.core.control.body import Body
+from mstrain.core.control.gradient import LoopGradient
 from mstrain.core.control.loop import Loop, emit, loop_result, needed, run_loop
 from mstrain.core.graph import Graph, Node
 from mstrain.core.scope import scope
@@ -73,7 +73,7 @@ def close(
         # Copies, since an item assignment may change these tensors before the backward pass.
         body.captured = {leaf: Tensor(x) for leaf, x in body.captured.items()}
         kept = [[Tensor(x) for x in each] for each in (starts, scanned)]
-        backward = gradient.LoopGradient(body, loop, kept[0], kept[1], shown, count)
+        backward = LoopGradient(body, loop, kept[0], kept[1], shown, count, repeat, replay)
         copies = record_function([*carries, *scanned, *body.tape.sources], found, backward)
         passes = [flag or n < count for n, flag in enumerate(reached)]
         found = [new if flag else old for new, old, flag in zip(copies, found, passes, strict=True)]
