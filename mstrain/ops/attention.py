@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from functools import reduce
 from math import inf
+from typing import Any
 
 from mstrain.core import Tensor, bool_, int32, uint32
 from mstrain.core import attention as compound
-from mstrain.core.autodiff import custom_gradient
+from mstrain.core.autodiff import record_function
 from mstrain.core.dispatch import as_float, as_tensor, cast_for
 from mstrain.core.dtypes import FLOATS, promote
 from mstrain.core.primitives import bitwise_or, contract, full_like, iota, where
@@ -74,14 +75,14 @@ def _with_joint_gradient(
 ) -> Tensor:
     """All three gradients come from one operation, as they share most of their work."""
 
-    def backward(_: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
+    def backward(_: Sequence[Tensor], seeds: Sequence[Any]) -> list[Tensor]:
         packed = compound.attention_grad(seeds[0], *inputs, *extras, settings=settings)
         parts = compound.attention_grad.unpacked(packed, inputs[0])
         return [part.astype(x.dtype) for part, x in zip(parts, inputs, strict=True)]
 
     with scope.changed(tapes=()):
         result = compound.attention(*inputs, *extras, settings=settings)
-    return custom_gradient(inputs, [result], backward)[0]
+    return record_function(inputs, [result], backward)[0]
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:

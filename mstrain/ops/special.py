@@ -1,14 +1,18 @@
 """Functions that no back end has, in forms that all can run and differentiate."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, chebyshev
 
 from mstrain.core import Tensor, float64, primitives
+from mstrain.core.autodiff import record_function
 from mstrain.core.dispatch import as_float
 from mstrain.core.precision import composite
+from mstrain.core.scope import scope
 from mstrain.ops.movement import broadcast_tensors, stack
 from mstrain.ops.reductions import logsumexp
 
@@ -34,9 +38,20 @@ SERIES_BELOW = 0.5  # nearer to zero, 1 - erfc(x) would cancel
 @composite
 def erfc(input: Tensor) -> Tensor:
     """1 - erf(x), with a small relative error far into the tail."""
-    input = as_float(input)
+    input = as_float(input).value()
+
+    def backward(_: Sequence[Tensor], seeds: Sequence[Any]) -> list[Tensor]:
+        # The polynomial's own derivative would take twice as long as the polynomial.
+        return [seeds[0] * (primitives.exp(-(input * input)) * (-2 / math.sqrt(math.pi)))]
+
+    with scope.changed(tapes=()):
+        result = _erfc(input)
+    return record_function([input], [result], backward)[0]
+
+
+def _erfc(input: Tensor) -> Tensor:
     negative = input < 0
-    z = primitives.where(negative, -input, input)  # unlike abs, this has a slope at 0
+    z = abs(input)
     nearness = PIVOT / (z + PIVOT)
     series = _polynomial(2 * nearness - 1, _coefficients(22 if input.dtype == float64 else 10))
     tail = primitives.exp(-(z * z)) * nearness * series

@@ -89,7 +89,8 @@ def _recompute(
         x
         for user in sorted(everyone, key=places.__getitem__)
         for x in user.inputs
-        if x.origin.backward and x in places and x.size >= SMALLEST_VALUE
+        if x.origin.backward and x in places
+        if x.size >= SMALLEST_VALUE or user.primitive is p.contract
     )
     anchor = next(gradients, None)
     if anchor is None:
