@@ -51,6 +51,8 @@ class Tensor:
     version = 0
     """Counts the assignments to its items."""
     _array: Array | DeviceArray
+    is_carried = False
+    """Whether it enters or leaves a traced loop or branch, which may just pass it on."""
     _is_slice = False
     _made_in: object = None
     """The trace during which it was made from data."""
@@ -379,6 +381,11 @@ class Tensor:
             raise UsageError(
                 f"{user_line()}: this assigns into a part of another tensor, which would not"
                 " change; write x[i, j] = y in place of x[i][j] = y, or assign into a copy()"
+            )
+        if self.is_carried and scope.trace is not None:
+            raise TraceError(
+                f"{user_line()}: this assigns into a tensor that, depending on the data, may have"
+                " another name too; assign into a copy()"
             )
         if (trace := scope.trace) is not None and not (
             self._made_in is trace or is_computed_in(trace, self)

@@ -101,9 +101,33 @@ def unused_conflict(x):
     return x
 
 
+def assigns_items(x):
+    out, i = x * 0, 0
+    while i < 3 and out.sum() < 1:
+        out = out.copy()
+        out[i] = x[i] * x[i]
+        if out[i] > 0.1:
+            out += x
+        i += 1
+    x = x * 2
+    if x[0] > 0:
+        out = out * x
+    x[1] = 5
+    return out * x
+
+
 @pytest.mark.parametrize(
     "function",
-    [early_return, newton, counted, long_search, over_a_list, expressions, unused_conflict],
+    [
+        early_return,
+        newton,
+        counted,
+        long_search,
+        over_a_list,
+        expressions,
+        unused_conflict,
+        assigns_items,
+    ],
 )
 def test_values_and_gradients_are_pynatives(function):
     code = function.__code__
@@ -193,6 +217,20 @@ def stored_iterator(x):
     return x * next(numbers)
 
 
+def assigns_outside(x):
+    y = x * 2
+    if x[0] > 0:
+        y[0] = 1  # here
+    return y
+
+
+def assigns_into_an_alias(x):
+    y = x * 2
+    z = y if x[0] > 0 else -y
+    z[0] = 1  # here
+    return y
+
+
 def many_elements(x):
     return x if x > 0 else -x  # here
 
@@ -207,6 +245,8 @@ def many_elements(x):
         (grows, r"float32\[3\] on one path and float32\[6\]"),
         (as_a_key, "cannot be a key"),
         (stored_iterator, "stored iterator"),
+        (assigns_outside, "assigns into"),
+        (assigns_into_an_alias, "another name"),
         (many_elements, "must have one element"),
     ],
 )

@@ -77,6 +77,8 @@ def close(
         copies = record_function([*carries, *scanned, *body.tape.sources], found, backward)
         passes = [flag or n < count for n, flag in enumerate(reached)]
         found = [new if flag else old for new, old, flag in zip(copies, found, passes, strict=True)]
+    for each in (*carries, *outputs[:count], *found[:count]):
+        each.is_carried = True
     return [*found[:count], *found[len(state) :][: len(outputs) - count]]
 
 

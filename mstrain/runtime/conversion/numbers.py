@@ -30,7 +30,7 @@ class Number(Tensor):
     def value(self) -> Tensor:
         return self.exact.astype(self.dtype)
 
-    def astype(self, dtype: Any) -> Tensor:
+    def astype(self, dtype: Any, copy: bool = True) -> Tensor:
         return self.exact.astype(dtype)
 
     def __neg__(self) -> Tensor:
