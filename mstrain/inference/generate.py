@@ -19,7 +19,7 @@ from mstrain.inference.load import OpenRun
 from mstrain.models.cache import Decoder
 from mstrain.models.published.network import Job, Pretrained, describe
 from mstrain.models.published.tokenizer import Tokenizer
-from mstrain.ops.arguments import count, fraction
+from mstrain.ops.arguments import count, fraction, not_negative
 from mstrain.tasks.language_model import LanguageModel
 
 CHUNK = 32
@@ -43,8 +43,9 @@ class Sampling:
     def __post_init__(self) -> None:
         count("max_tokens", self.max_tokens)
         fraction("top_p", self.top_p)
-        if not self.temperature >= 0:
-            raise UsageError(f"temperature must be 0 or more, not {self.temperature}")
+        not_negative("temperature", self.temperature)
+        if self.seed is not None:
+            count("seed", self.seed, least=0)
 
     def choose(self, logits: Array, draws: np.random.Generator) -> int:
         if np.isnan(largest := logits.max()):

@@ -164,12 +164,23 @@ def _restore_last(model: Model, folder: RunFolder) -> None:
     raise UsageError(f"{folder.path} has no whole checkpoint, and so no last weights")
 
 
+def _lora(config: Entry) -> Any:
+    train = config.get("train")
+    lora = train.get("lora") if train and isinstance(train.value, dict) else None
+    return lora.plain() if lora else None
+
+
 def _settings(stored: Entry, overrides: Sequence[str], allow_plugins: bool) -> Config:
     assert isinstance(stored.value, dict)
     kept = {key: each for key, each in stored.value.items() if key not in _OF_THE_TRAINING_ONLY}
     entry = replace(stored, value=kept)
     for override in overrides:
         entry = apply_override(entry, override)
+        if _lora(entry) != _lora(stored):
+            raise UsageError(
+                f"{override} would change the run's adapters, which need the `train.lora` that"
+                " they were trained with; leave it out"
+            )
         if override.lower().startswith(("optimizer", "train", "parallel", "data.augment")):
             _log.info("%s has no effect on a finished run", override)
     plugins = entry.get("plugins")

@@ -64,6 +64,44 @@ def test_answers_to_one_question_stay_on_one_side():
     assert (len(train), len(held), train & held) == (14, 6, set())
 
 
+@pytest.mark.parametrize("greeting", [(), ("hi", "hi")])
+def test_a_chat_stays_with_the_chats_that_hold_its_answers(greeting):
+    more = ("x",) if greeting else ("x", "y", "z")
+    chats = [(*greeting, chr(200 + n), *rest) for n in range(20) for rest in (("x",), more)]
+    dataset = dataset_of([turns(*each) for each in chats], "data.eval_fraction=0.3")
+    train, held = (
+        {x for x in each.inputs.flat if 136 <= x < 156} for each in (dataset.train, dataset.eval)
+    )
+    assert (len(train), len(held), train & held) == (14, 6, set())
+
+
+def test_held_out_questions_that_are_trained_on_are_counted():
+    jobs.write_lines("held.jsonl", jobs.chats(60)[30::5])
+    notes = dataset_of(jobs.chats(40), "data.eval_path=held.jsonl").notes
+    assert any(each.startswith("held.jsonl: 2 of its 6 questions") for each in notes)
+
+
+def test_a_key_that_would_be_ignored_is_refused():
+    with pytest.raises(UsageError, match="leave out the key `text`"):
+        dataset_of([{"text": "title", "body": "story"}], "data.text=body")
+
+
+def test_a_run_keeps_its_adapters_and_names_faulty_requests():
+    import pandas as pd
+
+    mstrain.run(jobs.chat_model(steps=1, lora=2), "mode=pynative", out="run")
+    with pytest.raises(UsageError, match="would change the run's adapters"):
+        mstrain.load_run("run", "train.lora.alpha=99")
+    run, mixed = mstrain.load_run("run"), [{"text": "abc"}, {"prompt": "a", "completion": "b"}]
+    assert run.evaluate(pd.DataFrame(mixed)) == run.evaluate(mixed)
+    with pytest.raises(UsageError, match="not UTF-8"):
+        run.generate("caf\udce9")
+    with pytest.raises(UsageError, match="seed"):
+        run.generate("a", seed=-1)
+    Path(LLAMA, "chat_template.jinja").write_text("{% break %}")
+    assert "faulty chat template" in command("generate", LLAMA, "--chat", "--prompt", "a").stderr
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

@@ -26,10 +26,15 @@ def plain(tokens: Sequence[int] | Array) -> Example:
     return Example(np.asarray(tokens, int32), np.ones(len(tokens), bool), is_plain=True)
 
 
-def question_of(record: Mapping[str, Any]) -> Any:
-    """What copies of a record share, so that no answer to a held-out question is trained on."""
-    messages = record.get("messages")
-    return messages[:-1] if isinstance(messages, list) else record.get("prompt", record.get("text"))
+def question_of(record: Mapping[str, Any], answer: int) -> Any:
+    """What copies of a record share, so that no answer to a held-out question is trained on.
+
+    Of a chat, it is all that comes before the `answer` of that index.
+    """
+    if "messages" not in record:
+        return record.get("prompt", record.get("text"))
+    messages = _messages(record["messages"])
+    return [(each["role"], each["content"]) for each in messages[: _answers(messages)[answer]]]
 
 
 def example_of(record: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
@@ -49,10 +54,8 @@ def example_of(record: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
 
 def _chat(messages: list[Mapping[str, Any]], tokenizer: Tokenizer) -> Example:
     texts = [tokenizer.chat(messages)]
-    for turn in (turn for turn, each in enumerate(messages) if turn and each["role"] == ANSWERER):
+    for turn in _answers(messages):
         texts += [tokenizer.chat(messages[:turn], asks=True), tokenizer.chat(messages[: turn + 1])]
-    if len(texts) == 1:
-        raise UsageError(f"the chat has no answer with the role `{ANSWERER}` to learn")
     if not all(texts[0].startswith(each.rstrip()) for each in texts):
         raise UsageError(
             "the model's chat template spells a turn otherwise once more follow, so its answers"
@@ -66,6 +69,13 @@ def _chat(messages: list[Mapping[str, Any]], tokenizer: Tokenizer) -> Example:
         stops = np.flatnonzero(np.isin(tokens[start:end], tokenizer.stops))
         is_learnt[start : start + stops[-1] + 1 if len(stops) else end] = True
     return Example(tokens, is_learnt)
+
+
+def _answers(messages: list[Mapping[str, Any]]) -> list[int]:
+    turns = [turn for turn, each in enumerate(messages) if turn and each["role"] == ANSWERER]
+    if not turns:
+        raise UsageError(f"the chat has no answer with the role `{ANSWERER}` to learn")
+    return turns
 
 
 def _shared(start: Sequence[int], whole: Sequence[int]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -124,8 +125,9 @@ class Records(_Tokens):
         examples = _examples(records, Tokenizer(request.model))
 
         def repeated_questions() -> Array | None:
-            questions = (json.dumps(question_of(each), default=str).encode() for _, each in records)
-            return copies(np.array([*map(xxh3_64_intdigest, questions)], np.uint64), None)
+            # A chat that goes on holds its earlier answers too. But all may begin with a greeting.
+            first = copies(_question_keys(records, 0), None)
+            return copies(_question_keys(records, -1), None) if first is None else first
 
         rows, notes = self.divide_with_copies(
             Samples(len(examples)), request, repeated_questions, "a question"
@@ -133,7 +135,19 @@ class Records(_Tokens):
         longest = max(len(each.tokens) for each in examples)
         length = longest_sample(request.model, min(USUAL_ROW, -(-longest // ROW_STEP) * ROW_STEP))
         parts = [[examples[row] for row in part] for part in rows]
-        return self._dataset(parts, length, notes, request)
+        dataset = self._dataset(parts, length, notes, request)
+        trained = [records[row] for row in next(iter(rows))]
+        return replace(dataset, notes=(*dataset.notes, *self._known_questions(trained)))
+
+    def _known_questions(self, trained: Sequence[Record]) -> Iterator[str]:
+        """Packed rows hide copies, as each has other neighbours there."""
+        for path in filter(None, (self.eval_path, self.test_path)):
+            theirs = _question_keys(self._records(path), -1)
+            if known := int(np.isin(theirs, _question_keys(trained, -1)).sum()):
+                yield (
+                    f"{path.name}: {known:,} of its {len(theirs):,} questions or texts are also"
+                    " trained on, which flatters its scores; take them out"
+                )
 
     def _examples(self, path: Path, tokenizer: Tokenizer) -> list[Example]:
         return _examples(self._records(path), tokenizer)
@@ -151,12 +165,18 @@ class Records(_Tokens):
                     ) from None
 
 
+def _question_keys(records: Iterable[Record], answer: int) -> Array:
+    questions = (json.dumps(question_of(each, answer), default=str).encode() for _, each in records)
+    return np.array([*map(xxh3_64_intdigest, questions)], np.uint64)
+
+
 def _in_memory(data: Any) -> Iterator[Record]:
     """Texts, mappings, or the rows of a pandas, Polars or Arrow table."""
     if hasattr(data, "columns"):
         import pyarrow as pa
 
-        data = pa.table(data).to_pylist()
+        rows = pa.table(data).to_pylist()
+        data = [{key: each for key, each in row.items() if each is not None} for row in rows]
     for number, each in enumerate([data] if isinstance(data, str | Mapping) else data, 1):
         yield f"sample {number}", {"text": each} if isinstance(each, str) else each
 

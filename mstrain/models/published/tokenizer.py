@@ -14,6 +14,7 @@ from mstrain.models.published.files import Description
 
 _NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
 _BERT_TOKENS = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _GENERATION_TAG = re.compile(r"\b(end)?generation(?=\s*-?%})")
 
 
@@ -33,6 +34,8 @@ class Tokenizer:
         return list(self._library(max_length).encode_batch(list(inputs))) if inputs else []
 
     def ids(self, texts: Sequence[str], add_special: bool = True) -> list[list[int]]:
+        if any(map(_SURROGATE.search, texts)):
+            raise UsageError("the text has half of a character, or bytes that are not UTF-8")
         encodings = self._library().encode_batch(list(texts), add_special_tokens=add_special)
         return [list(each.ids) for each in encodings]
 
@@ -81,7 +84,7 @@ class Tokenizer:
         text = _GENERATION_TAG.sub(lambda tag: "endif" if tag[1] else "if true", text)
         try:
             return environment.from_string(text)
-        except TemplateError as error:
+        except (RecursionError, SyntaxError, TemplateError) as error:
             raise UsageError(f"{self._model.name} has a faulty chat template: {error}") from None
 
     def _named(self, name: str) -> str:

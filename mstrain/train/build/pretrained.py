@@ -56,6 +56,12 @@ def adapted(source: Source, config: Config) -> Source:
         raise config.data.entry.location_of("type").error(
             "a pretrained language model learns from `text` or `jsonl`; use one of those"
         )
+    for key in "label", "features", "text":
+        if config.data.arguments.get(key) not in (None, "text", ["text"]):
+            raise config.data.entry.location_of(key).error(
+                "a language model reads `text`, or `prompt` and `completion`, or `messages`; give"
+                f" the data those names, and leave out the key `{key}`"
+            )
     return Records(source, getattr(source, "encoding", "utf-8"))
 
 
