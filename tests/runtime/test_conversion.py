@@ -116,6 +116,21 @@ def assigns_items(x):
     return out * x
 
 
+def assigns_into_a_copy(x):
+    y = x * 2
+    if x.sum() > 0:
+        y = y.copy()
+        y[0] = x[1] * y[2]
+    return y * y
+
+
+def test_a_branch_assigns_into_its_copy_of_an_outer_tensor():
+    assert_modes_agree(assigns_into_a_copy)
+    without_gradients = ms.jit(assigns_into_a_copy)
+    for x in map(ms.Tensor, INPUTS):
+        assert_close(without_gradients(x).asnumpy(), assigns_into_a_copy(x).asnumpy(), 1e-6)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -96,7 +96,9 @@ class Body(Trace):
     def node_of(self, tensor: Tensor) -> Node:
         if tensor.node is None or tensor.node in self._members:
             return super().node_of(tensor)
-        tensor = self.tape.originals.get(tensor, tensor)
+        node, tensor = tensor.node, self.tape.originals.get(tensor, tensor)
+        if tensor._made_in is self:  # a copy, which an item assignment may yet change
+            tensor = Tensor.wrap(node)
         if tensor not in self._leaves:
             self.outer.node_of(tensor)
             self._leaves[tensor] = self._add(Node(*tensor.spec))
