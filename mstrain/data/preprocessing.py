@@ -28,6 +28,9 @@ class Preprocessing:
         self.label = Field.read(fitted["label"]) if "label" in fitted else None
         self.classes: int | None = fitted["classes"]
         self.class_names: tuple[str, ...] = tuple(fitted["class_names"] or ())
+        columns = fitted.get("label_column") if self.label else None
+        self.label_names: tuple[str, ...] = tuple(columns) if isinstance(columns, list) else ()
+        """Those of a table's label columns, if it has several."""
         self.full_scale: float | None = fitted["full_scale"]
         scale = (np.array(x) if isinstance(x, list) else x for x in fitted["label_scale"] or ())
         self.label_scale: tuple[Any, ...] | None = tuple(scale) or None

@@ -20,7 +20,7 @@ from mstrain.inference.outputs import check_predicts, first_outputs
 from mstrain.runs.csv_file import Columns, write_csv
 from mstrain.runs.output_guard import check_output
 from mstrain.system.files import replacing
-from mstrain.tasks.base import numbered_columns
+from mstrain.tasks.base import as_columns
 
 
 def predict(
@@ -52,7 +52,7 @@ def _tables(run: OpenRun, split: Split) -> Iterator[Columns]:
         rows = slice(rows.stop, rows.stop + len(output))
         identifiers = {name: np.array(x[rows], object) for name, x in split.identifiers.items()}
         if any(each.ndim > 1 for each in identifiers.values()):  # a row for each step of a forecast
-            columns = numbered_columns(run.model.task.answers(output).reshape(-1))
+            columns = as_columns(run.model.task.answers(output).reshape(-1))
         else:
             columns = run.model.task.columns(output)
         for name, texts in identifiers.items():

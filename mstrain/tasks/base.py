@@ -111,7 +111,7 @@ class Task:
 
     def columns(self, output: Array) -> dict[str, Array]:
         """Return a table of predictions, with a row for each sample."""
-        return numbered_columns(self.answers(output))
+        return as_columns(self.answers(output), names=self.data.label_names)
 
     def blend(self, tasks: Sequence[Task], outputs: Sequence[Tensor]) -> Tensor:
         """Return the output for which this task predicts the mean of what those do for theirs."""
@@ -177,11 +177,15 @@ class Task:
         )
 
 
-def numbered_columns(predictions: Array) -> dict[str, Array]:
-    columns = predictions.reshape(len(predictions), -1).T
+def as_columns(
+    values: Array, stem: str = "prediction", names: Sequence[str] = ()
+) -> dict[str, Array]:
+    """Several columns are numbered, unless there is a name for each."""
+    columns = values.reshape(len(values), -1).T
     if len(columns) == 1:
-        return {"prediction": columns[0]}
-    return {f"prediction_{number}": each for number, each in enumerate(columns)}
+        return {stem: columns[0]}
+    endings = names if len(names) == len(columns) else range(len(columns))
+    return {f"{stem}_{ending}": each for ending, each in zip(endings, columns, strict=True)}
 
 
 class Scored:

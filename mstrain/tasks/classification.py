@@ -17,7 +17,7 @@ from mstrain.data.fields import squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.errors import ShapeError, UsageError
 from mstrain.ops.losses import class_axis
-from mstrain.tasks.base import Task, numbered_columns
+from mstrain.tasks.base import Task, as_columns
 from mstrain.tasks.links import IDENTITY, SIGMOID, SOFTMAX, link_of, log_mean, log_sigmoid, softmax
 
 
@@ -101,7 +101,7 @@ class Classification(Task):
         return np.array(names, object)
 
     def columns(self, output: Array) -> dict[str, Array]:
-        chosen = numbered_columns(self.answers(output))
+        chosen = as_columns(self.answers(output))
         if len(chosen) > 1:
             return chosen
         shares = self.answer_probabilities(output).reshape(len(output), -1).T.astype(np.float32)

@@ -11,7 +11,7 @@ from mstrain.core import register
 from mstrain.core.dtypes import Array
 from mstrain.core.shapes import Spec
 from mstrain.data.preprocessing import Preprocessing
-from mstrain.tasks.base import numbered_columns
+from mstrain.tasks.base import as_columns
 from mstrain.tasks.links import SIGMOID, link_of
 from mstrain.tasks.regression import Regression
 
@@ -38,13 +38,13 @@ class Multilabel(Regression):
         return super().predict(output).clip(0, 1)
 
     def class_names(self) -> list[str]:
-        return self.data.names_of_classes(prod(self.target.shape))
+        return list(self.data.label_names) or self.data.names_of_classes(prod(self.target.shape))
 
     def decoded(self, predicted: Array) -> Array:
         return predicted.astype(np.int64)
 
     def columns(self, output: Array) -> dict[str, Array]:
-        return numbered_columns(self.probabilities(output))
+        return as_columns(self.probabilities(output), names=self.data.label_names)
 
     def export_port(self) -> tuple[str, str]:
         return "prediction", "the probability of each label"

@@ -24,6 +24,7 @@ from mstrain.runs.metrics_log import MetricsLog
 from mstrain.runs.writer import RunWriter
 from mstrain.system.files import replacing
 from mstrain.tasks import Metric, Scored
+from mstrain.tasks.base import as_columns
 from mstrain.tasks.language_model import LanguageModel
 from mstrain.train.build.experiment import (
     Experiment,
@@ -146,7 +147,7 @@ def _scores(
         assert dataset.eval is not None
         assert dataset.parts is not None
         details = details or Details(evaluator.model.task)
-        predictions.begin(number, dataset.parts.eval)
+        predictions.begin(number, dataset.parts.eval, dataset.eval)
         held_out.add(evaluator, dataset.eval, [*details.accumulators, predictions])
         baseline.add_baseline(evaluator, dataset)
         if dataset.test is not None:
@@ -181,8 +182,11 @@ class _Predictions(Metric):
     def __init__(self) -> None:
         self._rows: list[Array] = []
         self._folds: list[Array] = []
+        self._identifiers: dict[str, list[Array]] = {}
 
-    def begin(self, number: int, rows: Array) -> None:
+    def begin(self, number: int, rows: Array, split: Split) -> None:
+        for name, texts in split.identifiers.items():
+            self._identifiers.setdefault(name, []).append(np.array(texts[:], object))
         self._rows.append(rows + 1)
         self._folds.append(np.full(len(rows), number))
 
@@ -193,9 +197,7 @@ class _Predictions(Metric):
     def statistics(self, scored: Scored) -> list[dict[str, Array]]:
         task = scored.task
         truth = task.decoded(task.actual(scored.targets))
-        columns = truth.reshape(len(truth), -1).T
-        names = ["label"] if len(columns) == 1 else [f"label_{n}" for n in range(len(columns))]
-        return [task.columns(scored.output) | dict(zip(names, columns, strict=True))]
+        return [task.columns(scored.output) | as_columns(truth, "label", task.data.label_names)]
 
     def value(self, total: list[dict[str, Array]]) -> float:
         return len(total)
@@ -205,6 +207,10 @@ class _Predictions(Metric):
             return
         parts = {name: [each[name] for each in self.total] for name in self.total[0]}
         parts = {"row": self._rows, "fold": self._folds} | parts
+        for name, texts in self._identifiers.items():
+            while name in parts:
+                name += "_"
+            parts[name] = texts
         order = np.concatenate(self._rows).argsort()
         with replacing(path) as file:
             write_csv([[(name, np.concatenate(x)[order]) for name, x in parts.items()]], file)

@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from mstrain.config import Config, validated
-from mstrain.config.located import Entry
-from mstrain.config.merging import apply_override
+from mstrain.config.located import Entry, Location
+from mstrain.config.merging import set_value
 from mstrain.data import Dataset
 from mstrain.data.source import Given, inputs_and_labels
 from mstrain.data.splits import Fold
@@ -140,8 +140,8 @@ def _reading_memory(entry: Entry, given: Given) -> Entry:
     data = entry.get("data")
     is_series = data and (kind := data.get("type")) and kind.text.lower() == "series"
     source = "series" if is_series else "csv" if is_table else "arrays"
-    for override in f"type={source}", *(f"{key}=null" for key in dropped):
-        entry = apply_override(entry, f"data.{override}")
+    for key, value in ({"type": source} | dict.fromkeys(dropped)).items():
+        entry = set_value(entry, ["data", key], Entry.of(value, Location("data in memory")))
     return entry
 
 

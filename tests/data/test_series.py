@@ -200,3 +200,32 @@ def test_folds_forecast_together():
     run = mstrain.load_run("run")
     assert run.predict(shops(100)).shape == (2, 4)
     assert run.evaluate(shops(104))["samples"] == 2
+
+
+@pytest.mark.parametrize("has_own_eval", [False, True])
+def test_a_test_file_is_not_scored_on_the_times_of_the_evaluation(has_own_eval):
+    counting(120).to_csv("test.csv", index=False)
+    counting(100).to_csv("eval.csv", index=False)
+    keys = {"eval_path": Path("eval.csv")} if has_own_eval else {}
+    data = loaded(counting(80 if has_own_eval else 100), test_path=Path("test.csv"), **keys)
+    assert raw(data, data.eval.labels).max() == 99
+    assert raw(data, data.test.labels).min() == 100
+
+
+def test_out_of_fold_windows_have_their_series_and_first_time():
+    table = shops(100)
+    mstrain.run(forecasting() | {"mode": "pynative"}, "data.folds=2", data=table, out="run")
+    written = pd.read_csv("run/out_of_fold.csv", parse_dates=["t"])
+    both = written.assign(shop=written.shop.str.lstrip("'")).merge(table, on=["shop", "t"])
+    assert len(both) == len(written)
+    np.testing.assert_allclose(both.label_0, both.y, rtol=1e-4)
+
+
+def test_further_training_adds_a_new_series():
+    settings, table = forecasting() | {"mode": "pynative"}, shops(80)
+    mstrain.run(settings, data=table, out="a")
+    further = "train.init_from=a", "optimizer.learning_rate=1e-9"
+    mstrain.run(settings, *further, data=table.replace({"shop": {"=big": "new"}}), out="b")
+    plan = table.assign(y=table.y.where(table.t < "2024-03-15"))
+    before, after = (mstrain.load_run(run).predict(plan) for run in "ab")
+    np.testing.assert_allclose(after, before, rtol=1e-4)

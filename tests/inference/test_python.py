@@ -141,3 +141,9 @@ def test_the_best_or_the_last_weights_can_be_chosen(averaged, train):
 def test_inputs_that_do_not_fit_are_named(frame, train, inputs, message):
     with pytest.raises(UsageError, match=message):
         mstrain.load_run(train(CONFIG, data=frame)["run_dir"]).predict(inputs)
+
+
+def test_a_mistake_in_data_in_memory_blames_no_override(frame, train):
+    with pytest.raises(UsageError, match="no column 'sort'") as raised:
+        train(CONFIG | {"data": {"label": "sort"}}, data=frame)
+    assert "override" not in str(raised.value)

@@ -140,3 +140,10 @@ def test_it_has_a_space_to_search_and_refuses_other_data():
     assert {f"network.{key}" for key in models.tabular.search_space} < {*read_space(load(settings))}
     with pytest.raises(UsageError, match="needs a table"):
         mstrain.run(settings | {"task": "classification", "data": {"type": "digits"}})
+
+
+def test_further_training_refuses_columns_in_other_places():
+    settings = config(shop(60), epochs=1) | {"mode": "pynative"}
+    mstrain.run(settings, "data.features=[size, age]", out="a")
+    with pytest.raises(UsageError, match=r"takes the columns 'size'.* 'age', and this one 'age'"):
+        mstrain.run(settings, "data.features=[age, size]", "train.init_from=a", out="b")

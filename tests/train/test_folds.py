@@ -211,3 +211,20 @@ def test_what_cannot_be_averaged_is_refused_before_a_folder_is_made(folder, trai
     with pytest.raises(UsageError, match="take `folds` out"):
         train(config(folder), "task=autoencoder", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_predictions_name_their_labels_and_their_rows(task, train, tmp_path):
+    rows = table(30, 0).assign(id=["NA", *(f"{n:03}" for n in range(29))])
+    rows = rows.assign(wide=1.0 * (rows["size"] > 50), red=1.0 * (rows["colour"] == "red"))
+    rows.loc[4, "wide"] = None
+    rows.to_csv(path := tmp_path / "train.csv", index=False)
+    summary = train(config(tmp_path, label=["wide", "red"]) | {"task": task}, out=tmp_path / "run")
+    cli("predict", tmp_path / "run", path, "--out", tmp_path / "new.csv")
+    predictions = ["prediction_wide", "prediction_red"]
+    assert [*pd.read_csv(tmp_path / "new.csv")] == [*predictions, "id"]
+    written = pd.read_csv(tmp_path / "run/out_of_fold.csv", dtype=str, keep_default_na=False)
+    assert [*written] == ["row", "fold", *predictions, "label_wide", "label_red", "id"]
+    assert [*written["id"]] == [*rows["id"].drop(4)]
+    if task == "multilabel":
+        assert [*summary["per_class"]] == ["wide", "red"]

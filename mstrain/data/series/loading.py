@@ -46,20 +46,24 @@ def load_series(source: Series, request: Request) -> Dataset:
     origins = _origins(grid, parts, source)
     season, times = source.season or clock.season(), grid.times[parts[0]]
     # The models of all folds are scored together, so on what none of them has seen.
-    seen = grid.times[np.setdiff1d(places, parts[2])] if request.own_fold else times
+    seen = grid.times[np.setdiff1d(places, parts[2])]
     fitted |= {
         "clock": list(clock),
         "season": season,
         "cycles": clock.cycles(float(np.ptp(times)), season),
-        "trained_until": float(seen.max()),
+        "trained_until": float((seen if request.own_fold else times).max()),
         "by_name": PAST in request.fields,
         "decimal": table.notation.decimal if table.notation.settled else None,
     }
     _fit(table, grid, parts[0], fitted, request)
+    if source.test_path is not None:
+        fitted["evaluated_until"] = max(float(seen.max()), _end_of_eval(source, request, fitted))
     windows, notes = _windows(table, grid, fitted)
     every = np.sort(np.concatenate(origins))
     train, held, test = (windows.at(each) if len(each) else None for each in origins)
     assert train is not None
+    if held is not None and request.own_fold:
+        held.identifiers = _identifiers(grid, table, origins[1], fitted)
     return Dataset(
         train,
         held,
@@ -78,11 +82,7 @@ def read_series(inputs: Any, given: Any, source: Series, fitted: Fitted, labelle
     """With `labelled`, the windows that training has not seen; else one after each series' end."""
     if fitted.get(KEPT):
         raise UsageError("a forecast is for times that have no row yet, so it keeps no column")
-    rows = open_series(inputs, given, source)
-    decimal = source.decimal or (
-        fitted["decimal"] if rows.delimiter == fitted["delimiter"] else None
-    )
-    table, _ = scanned(rows, fitted, decimal, True, [fitted["time"], *fitted["group"]])
+    table = _other_table(inputs, given, source, fitted)
     observed, are_dates = observations(table, fitted := dict(fitted))
     clock, history, horizon = Clock(*fitted["clock"]), fitted["history"], fitted["horizon"]
     if are_dates != (clock.unit != "number"):
@@ -91,13 +91,23 @@ def read_series(inputs: Any, given: Any, source: Series, fitted: Fitted, labelle
     grid = Grid(observed, clock, horizon)
     windows, notes = _windows(table, grid, fitted)
     if labelled:
-        origins = grid.origins(grid.times > fitted["trained_until"], history, horizon)
-        [end] = clock.spelt(np.array([fitted["trained_until"]]))
-        notes.append(f"Scored only the times after {end}, where the training ended")
+        # A test file holds the evaluation's times as its history, and those may choose the epoch.
+        is_test = (
+            isinstance(inputs, Path)
+            and source.test_path is not None
+            and inputs.resolve() == source.test_path.resolve()
+        )
+        until = fitted.get("evaluated_until") if is_test else None
+        part, until = (
+            ("training", fitted["trained_until"]) if until is None else ("evaluation", until)
+        )
+        origins = grid.origins(grid.times > until, history, horizon)
+        [end] = clock.spelt(np.array([until]))
+        notes.append(f"Scored only the times after {end}, where the {part} ended")
         if not len(origins):
             raise UsageError(
                 f"{table.header.path} has no {horizon:,} values in a row after {end}, where the"
-                f" training ended, with {history:,} steps before them; add the earlier rows too"
+                f" {part} ended, with {history:,} steps before them; add the earlier rows too"
             )
         split = windows.at(origins)
     else:
@@ -106,6 +116,24 @@ def read_series(inputs: Any, given: Any, source: Series, fitted: Fitted, labelle
         notes += _check_history(grid, history)
     split.notes = tuple(notes) if isinstance(inputs, Path) else ()
     return split
+
+
+def _other_table(inputs: Any, given: Any, source: Series, fitted: Fitted) -> Table:
+    rows = open_series(inputs, given, source)
+    decimal = source.decimal or (
+        fitted["decimal"] if rows.delimiter == fitted["delimiter"] else None
+    )
+    return scanned(rows, fitted, decimal, True, [fitted["time"], *fitted["group"]])[0]
+
+
+def _end_of_eval(source: Series, request: Request, fitted: Fitted) -> float:
+    """Return the last time with a value in the evaluation data, if that is a table of its own."""
+    given = None if request.given is None else request.given.eval
+    if (data := source.eval_path if given is None else given) is None:
+        return -np.inf
+    table = _other_table(*inputs_and_labels(data), source, fitted)
+    observed, _ = observations(table, dict(fitted))
+    return float(observed.times[~np.isnan(observed.values)].max())
 
 
 def _decisions(rows: Rows, source: Series, request: Request) -> Fitted:
@@ -200,8 +228,13 @@ def _future(grid: Grid, table: Table, fitted: Fitted) -> dict[str, Any]:
                 f"{grid.observed.of(grid.numbers[series])}; add the next {fitted['horizon']:,}"
                 " rows, with the `known` columns filled in and the label empty"
             )
+    return _identifiers(grid, table, places, fitted)
+
+
+def _identifiers(grid: Grid, table: Table, places: Array, fitted: Fitted) -> dict[str, Any]:
+    rows = grid.rows[places]
     groups = {x: table.words[x].strings(rows.ravel()).reshape(rows.shape) for x in fitted["group"]}
-    return groups | {fitted["time"]: times}
+    return groups | {fitted["time"]: grid.clock.spelt(grid.times[places])}
 
 
 def _check_history(grid: Grid, history: int) -> list[str]:

@@ -21,7 +21,7 @@ from mstrain.data.tables.frames import Frame
 from mstrain.data.tables.one_row import plain_row
 from mstrain.data.tables.raw_inputs import CATEGORIES, EMPTY, NUMBERS, WORDS
 from mstrain.data.tables.roles import DECISIONS, INPUTS, decide
-from mstrain.data.tables.scanning import Rows, Table
+from mstrain.data.tables.scanning import Rows, Table, Words
 from mstrain.data.tables.source import TableSource
 from mstrain.data.tables.splitting import split_rows
 from mstrain.data.tables.tokens import features_of, text_columns
@@ -31,7 +31,7 @@ MOST_NAMED = 60
 
 
 def load_table(source: TableSource, request: Request) -> Dataset:
-    table, fitted = _training_table(source, request)
+    table, fitted, identifying = _training_table(source, request)
     rows = labels.labelled_rows(table, fitted)
     fitted |= {
         "class_names": labels.fit_classes(table, rows, fitted, request),
@@ -51,7 +51,10 @@ def load_table(source: TableSource, request: Request) -> Dataset:
     features.fit(rows[parts.train], request.earlier or {})
 
     def split(part: Array) -> Split:
-        return Split(features.encoded(rows[part]), None if targets is None else targets[part])
+        named = identifying if part is parts.eval else {}
+        identifiers = {name: words.strings(rows[part]) for name, words in named.items()}
+        own = None if targets is None else targets[part]
+        return Split(features.encoded(rows[part]), own, identifiers)
 
     cells = labels.raw_values(table, rows, fitted) if classes is None else classes
     return Dataset(
@@ -69,8 +72,12 @@ def load_table(source: TableSource, request: Request) -> Dataset:
     )
 
 
-def _training_table(source: TableSource, request: Request) -> tuple[Table, Fitted]:
+def _training_table(
+    source: TableSource, request: Request
+) -> tuple[Table, Fitted, dict[str, Words]]:
+    """Also the identifiers as written, for the predictions of a fold that has been trained."""
     rows: Rows
+    identifying = {}
     if request.given is None:
         wanted = [*source.labels, *(source.features or ()), *source.ignore]
         rows = open_table(source.path, source, wanted)
@@ -90,13 +97,16 @@ def _training_table(source: TableSource, request: Request) -> tuple[Table, Fitte
         fitted = {key: request.stored[key] for key in DECISIONS}
         fitted["dates"] = dict.fromkeys(fitted["dates"], source.day_first)
         extra = [name for name in dividing if name not in labels.names_in(fitted)]
-        table, _ = scanned(rows, fitted, source.decimal, True, extra)
-    return table, fitted | {
+        kept = fitted["identifiers"] if request.own_fold else []
+        table, as_written = scanned(rows, fitted, source.decimal, True, [*extra, *kept])
+        identifying = {name: as_written.words[name] for name in kept}
+    fitted |= {
         "delimiter": rows.delimiter,
         "decimal": table.notation.decimal if table.notation.settled else None,
         "day_first": source.day_first,
         "match_case": source.match_case,
     }
+    return table, fitted, identifying
 
 
 def read_table(path: Path, source: TableSource, fitted: Fitted, labelled: bool) -> Split:
@@ -155,8 +165,11 @@ def scanned(
 
 
 def _left_out(table: Table, rows: Array, fitted: Fitted) -> list[str]:
-    count, names = len(table) - len(rows), " or no ".join(map(quoted, labels.names_in(fitted)))
-    return [f"Left out {counted(count, 'row')} with no {names}"] if count else []
+    count, names = len(table) - len(rows), labels.names_in(fitted)
+    note = f"Left out {counted(count, 'row')} with no {' or no '.join(map(quoted, names))}"
+    if marks := [x for name in names if name in table.words for x in table.words[name].marks]:
+        note += f". {some_of(map(quoted, marks))} counted as empty; `missing` lists such marks"
+    return [note] if count else []
 
 
 def _reading(table: Table, fitted: Fitted) -> list[tuple[str, str]]:

@@ -40,6 +40,8 @@ class Words(NamedTuple):
     places: Array
     names: Cells
     """Distinct and trimmed. The empty one stands for missing cells."""
+    marks: Sequence[str] = ()
+    """Those that were found and made empty."""
 
     def at(self, rows: Array | slice) -> Array:
         found: Array = self.places.take(self.codes[rows])
@@ -72,7 +74,8 @@ class Words(NamedTuple):
         if not is_mark.true_count:
             return self
         merged = pc.if_else(is_mark, "", self.names).dictionary_encode()
-        return Words(self.codes, as_array(merged.indices)[self.places], merged.dictionary)
+        found = [*filter(None, self.names.filter(is_mark).to_pylist())]
+        return Words(self.codes, as_array(merged.indices)[self.places], merged.dictionary, found)
 
 
 @dataclass(frozen=True)

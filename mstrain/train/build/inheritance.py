@@ -9,6 +9,7 @@ from mstrain.config import Config
 from mstrain.data import Dataset
 from mstrain.data.augment import Normalize
 from mstrain.data.dataset import Fitted
+from mstrain.data.io.files import quoted, some_of
 from mstrain.data.tables.raw_inputs import CATEGORIES, position_names
 from mstrain.errors import UsageError
 from mstrain.interchange.named_axes import NamedAxis
@@ -17,6 +18,7 @@ from mstrain.system import hub
 
 INHERITED = "inherited"
 """Marks what a run fitted as an addition to an earlier run's, which it no longer needs."""
+_KINDS = "numbers", "dates", "categories", "texts"
 _PUBLISHED_CONFIG = "config.json"
 
 
@@ -53,6 +55,10 @@ def named_axes(source: str, now: Fitted) -> list[NamedAxis]:
         axes.append(NamedAxis("classes", before["class_names"], now["class_names"]))
     if "vocabulary" in before and "vocabulary" in now:
         axes.append(NamedAxis("ids", before["vocabulary"], now["vocabulary"]))
+    if "groups" in before and "groups" in now:
+        axes.append(NamedAxis("ids", *(["?", *each["groups"]] for each in (before, now))))
+    if before.get("flags_empty") and now.get("flags_empty"):
+        _check_same_columns(before, now)
     if "label_is_text" in before and "label_is_text" in now:
         old, new = position_names(before), position_names(now)
         for field in (name for name in new if name in old):
@@ -60,6 +66,16 @@ def named_axes(source: str, now: Fitted) -> list[NamedAxis]:
                 NamedAxis("ids" if field == CATEGORIES else "inputs", old[field], new[field])
             )
     return axes
+
+
+def _check_same_columns(before: Fitted, now: Fitted) -> None:
+    """The `tabular` network has weights for each column's place, which cannot be moved by name."""
+    old, new = ([name for kind in _KINDS for name in each[kind]] for each in (before, now))
+    if [*map(str.casefold, old)] != [*map(str.casefold, new)]:
+        raise UsageError(
+            f"its network takes the columns {some_of(map(quoted, old))}, and this one"
+            f" {some_of(map(quoted, new))}; set `features` to the same ones, in that order"
+        )
 
 
 def _of_run(source: str) -> Fitted | None:

@@ -133,3 +133,8 @@ def test_one_row_is_read_in_the_trainings_notation(load, write):
     data = load("x;day;y\n1.000,5;25/01/2024;1\n3.000,5;27/01/2024;2\n", False)
     split = Csv("gone").read(write("x;day\n2.000;01/02/2024\n"), stored(data))
     assert_allclose(split.inputs, [[-0.0005, 6]])
+
+
+def test_labels_that_count_as_empty_are_named(load):
+    [note] = load("x,y\n1,cat\n2,NA\n3,dog\n").notes
+    assert note == "Left out 1 row with no 'y'. 'NA' counted as empty; `missing` lists such marks"
