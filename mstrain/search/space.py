@@ -26,7 +26,7 @@ _DROPOUT = {"low": 0.0, "high": 0.5}
 _RANGE_KEYS = {"low", "high", "log"}
 _OF_THE_SCORE = re.compile(
     r"(plugins|extends|search|task|metrics|data\.(type|label|split|folds|(eval_|test_)?path"
-    r"|(eval|test)_fraction))(\..*)?|data",
+    r"|(eval|test)_fraction|horizon|time|group))(\..*)?|data",
     re.IGNORECASE,
 )
 

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from importlib.metadata import version
 from os import PathLike
 from os.path import expanduser
 from pathlib import Path
@@ -26,6 +25,7 @@ from mstrain.runs.metrics_log import MetricsLog, NoLog
 from mstrain.runs.tensorboard import mirroring, require_tensorboard
 from mstrain.runs.writer import NoWriter, RunWriter, check_free, holding, new_folder
 from mstrain.runtime import context
+from mstrain.system.release import version
 from mstrain.train import folds
 from mstrain.train.build.dry_run import check_step
 from mstrain.train.build.experiment import Experiment, assemble, configured, load_data
@@ -293,7 +293,7 @@ def _manifest(experiment: Experiment) -> dict[str, Any]:
     dataset, metrics = experiment.dataset, experiment.model.metrics
     return {
         "format": FORMAT,
-        "version": version("mstrain"),
+        "version": version(),
         "steps": experiment.steps,
         "samples": dataset.samples(),
         "fingerprint": dataset.fingerprint(),

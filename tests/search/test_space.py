@@ -75,6 +75,7 @@ def test_the_first_trial_is_as_near_to_the_config_as_the_space_allows():
         ("train.ema: {low: 0, high: 0.1, log: true}", "above 0"),
         ("train.ema: {low: 0.5}", "needs `high`"),
         ("data.eval_fraction: [0.1, 0.5]", "changes what is scored"),
+        ("data.horizon: [1, 7]", "changes what is scored"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, line, message):
