@@ -17,7 +17,7 @@ from mstrain.data.fields import IGNORED, LABEL, Field, squeezed
 from mstrain.data.preprocessing import Preprocessing
 from mstrain.data.source import LabelKind
 from mstrain.errors import ShapeError, UsageError
-from mstrain.tasks.links import IDENTITY, SIGMOID, Link, link_of, log_mean
+from mstrain.tasks.links import IDENTITY, SIGMOID, SOFTMAX, Link, link_of, log_mean
 
 
 @register("custom")
@@ -169,6 +169,18 @@ class Task:
     def baseline(self, train: Split) -> Array | None:
         """Return one sample's output from a network that has learnt nothing from the inputs."""
         return None
+
+    def weighted_baseline(self, output: Array) -> Array:
+        """Shift a baseline's logits to those with the least loss, if that weighs the classes."""
+        weights = None
+        if isinstance(self.loss, nn.BCEWithLogitsLoss):
+            weights = self.loss.pos_weight
+        elif isinstance(self.loss, nn.CrossEntropyLoss) and self.loss.weight is not None:
+            axis = self.loss.class_axis(output.shape, self.target.spec(len(output)).shape)
+            weights = self.loss.weight.reshape(-1, *[1] * (output.ndim - 1 - axis))
+        if weights is None:
+            return output
+        return (output + SOFTMAX.invert(weights.asnumpy())).astype(output.dtype)
 
     def mismatch(self, wanted: str) -> ShapeError:
         return ShapeError(

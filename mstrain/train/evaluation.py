@@ -98,7 +98,7 @@ class Evaluator:
             return [np.repeat(output[np.newaxis], len(rows), axis=0)]
 
         with self._evaluating():
-            return self._scores(split, outputs, extra)
+            return self._scores(split, outputs, extra, self.model.task.weighted_baseline)
 
     def _batches(self, split: Split, rows: Array) -> Iterator[Batch]:
         for batch in own_batches(split, rows, self.batch_size):
@@ -119,7 +119,13 @@ class Evaluator:
             draws.counter.set_data(counter)
             objective.set_train(training)
 
-    def _scores(self, split: Split, outputs_of: Outputs, extra: Sequence[Metric]) -> Scores:
+    def _scores(
+        self,
+        split: Split,
+        outputs_of: Outputs,
+        extra: Sequence[Metric],
+        for_loss: Callable[[Array], Array] = np.asarray,
+    ) -> Scores:
         model, samples = self.model, len(split)
         by_token = isinstance(model.objective, TokenObjective)
         width = None if by_token else model.outputs_per_sample
@@ -132,7 +138,7 @@ class Evaluator:
             outputs, targets = outputs_of(rows), take(split.fields[model.task.target_name], rows)
             # A baseline has only the first output.
             if has_loss := by_token or len(outputs) == len(model.outputs):
-                group_loss, group_weight = self._loss(outputs, targets)
+                group_loss, group_weight = self._loss([for_loss(outputs[0]), *outputs[1:]], targets)
                 loss, weight = loss + group_loss, weight + group_weight
             own = slice(self.ranks.rank, None, self.ranks.size)
             if accumulators and len(rows[own]):

@@ -6,6 +6,7 @@ import pytest
 from mstrain import context
 from mstrain.core import random
 from mstrain.errors import UsageError
+from tests.tasks.cases import saved_config
 from tests.train.runs import LINE, Listener
 
 
@@ -35,3 +36,11 @@ def test_a_mistake_is_named_before_anything_is_written(train, tmp_path, override
         train(LINE, override)
     assert str(error.value).startswith(f"override {override}")
     assert not any(tmp_path.iterdir())
+
+
+def test_further_training_says_when_its_held_out_samples_were_trained_on(train, tmp_path):
+    config = saved_config("binary", tmp_path)
+    further = f"train.init_from={train(config)['run_dir']}"
+    for fraction, flatters in (0.2, False), (0.5, True), (0, False):
+        train(config, further, f"data.eval_fraction={fraction}", callback=(listener := Listener()))
+        assert any("scores flatter" in note for note in listener.notes) == flatters

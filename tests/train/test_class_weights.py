@@ -68,3 +68,10 @@ def test_each_class_has_its_own_scores(train):
 def test_an_unknown_class_is_named(train):
     with pytest.raises(UsageError, match="no class `frod`; did you mean `Fraud`"):
         train(config_for("binary"), "loss={type: CrossEntropyLoss, weight: {frod: 2}}", data=(X, Y))
+
+
+@pytest.mark.parametrize("loss", ["CrossEntropyLoss", "BCEWithLogitsLoss"])
+def test_the_baselines_loss_is_the_best_constants_under_the_weights(train, loss):
+    summary, _, _ = trained(train, "binary", (X, Y), f"loss={{type: {loss}, weight: balanced}}")
+    assert summary["baseline"]["loss"] == pytest.approx(np.log(2), rel=1e-5)
+    assert summary["baseline"]["accuracy"] == pytest.approx(NUMBERS.mean())

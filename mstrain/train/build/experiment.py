@@ -46,6 +46,7 @@ from mstrain.train.build.inheritance import (
     INHERITED,
     earlier_preprocessing,
     named_axes,
+    overlap_notes,
     with_earlier_normalize,
 )
 from mstrain.train.build.label_checks import check_target_range
@@ -258,6 +259,7 @@ def assemble(
         notes=(
             *dataset.notes,
             *notes,
+            *(overlap_notes(config, dataset) if initialize else ()),
             *_decided(config, model, samples),
             *_unused_strategies(config),
         ),

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from mstrain.config import Config
 from mstrain.data import Dataset
@@ -13,7 +14,7 @@ from mstrain.data.io.files import quoted, some_of
 from mstrain.data.tables.raw_inputs import CATEGORIES, position_names
 from mstrain.errors import UsageError
 from mstrain.interchange.named_axes import NamedAxis
-from mstrain.runs.folder import CHECKPOINTS, MANIFEST, RunFolder
+from mstrain.runs.folder import CHECKPOINTS, MANIFEST, RunFolder, data_path
 from mstrain.system import hub
 
 INHERITED = "inherited"
@@ -78,14 +79,36 @@ def _check_same_columns(before: Fitted, now: Fitted) -> None:
         )
 
 
+def overlap_notes(config: Config, dataset: Dataset) -> list[str]:
+    """Say if the earlier run may have trained on samples that this one holds out."""
+    run = _run_of(config.train.init_from) if config.train.init_from else None
+    path, keys = config.data.arguments.get("path"), config.data.arguments
+    parts = {"eval_path": dataset.eval, "test_path": dataset.test}
+    is_cut = any(split is not None and keys.get(key) is None for key, split in parts.items())
+    if run is None or path is None or not is_cut or data_path(run.config(), "path") != Path(path):
+        return []
+    earlier = run.manifest()
+    is_alike = earlier["samples"] == dataset.samples()
+    if is_alike and earlier["fingerprint"] in (None, dataset.fingerprint()):
+        return []
+    return [
+        f"{run.path} trained on {Path(path).name} with other samples held out, so these scores"
+        " flatter; for fair ones, set `data.eval_path` to data that neither run trains on"
+    ]
+
+
 def _of_run(source: str) -> Fitted | None:
+    run = _run_of(source)
+    return None if run is None else cast("Fitted", run.manifest()["data"])
+
+
+def _run_of(source: str) -> RunFolder | None:
     """`source` may be a run's folder, or a file of weights in it."""
     folder = path if (path := Path(source)).is_dir() else path.parent
     folder = folder.parent if folder.name == CHECKPOINTS else folder
     if hub.is_hub_name(source) or not (folder / MANIFEST).is_file():
         return None
-    fitted: Fitted = RunFolder(folder).manifest()["data"]
-    return fitted
+    return RunFolder(folder)
 
 
 def _sets_normalize(config: Config) -> bool:
