@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from mstrain.backends.gpu import open_device
+from mstrain.backends.gpu.libraries import nvrtc
 from mstrain.core.executor import ReferenceExecutor
+from tests.backends.gpu.emulation.kernels import joined
 from tests.compiling import assert_close, compiled
 
 FEW_THREADS = 1024
@@ -15,6 +18,11 @@ def assert_all_match(executor, cases, tolerance=None):
     for (name, function, arrays), found in zip(cases, results, strict=True):
         expected = compiled(function, *arrays, executor=ReferenceExecutor())
         assert_same(name, found, expected, tolerance)
+
+
+def assert_nvrtc_takes_what_ran():
+    sources = [source.text for source in open_device()._functions]
+    assert nvrtc.compiled(joined(sources), "compute_80").count(b".entry") == len(sources) > 0
 
 
 def assert_same(name, found, expected, tolerance=None):

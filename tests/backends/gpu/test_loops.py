@@ -1,6 +1,7 @@
 import pytest
 
 import mstrain as ms
+from tests.backends.gpu.checks import assert_nvrtc_takes_what_ran
 from tests.compiling import assert_close, graph_of
 from tests.loop_cases import ARRAYS, CASES, eagerly, with_gradients
 
@@ -15,3 +16,4 @@ def test_loops_and_branches_give_pynatives_values_in_every_call(gpu, name):
         ms.set_seed(0)
         for found, wanted in zip(program(arrays), expected, strict=True):
             assert_close(found.host(), wanted, 1e-4)
+    assert_nvrtc_takes_what_ran()

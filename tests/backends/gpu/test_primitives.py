@@ -3,12 +3,19 @@ from functools import partial
 import numpy as np
 import pytest
 
+from mstrain import ops
 from mstrain.core import Tensor
 from mstrain.core import primitives as p
 from mstrain.core.dtypes import FLOATS, INTEGERS, bfloat16, float16, float32, float64
 from mstrain.core.executor import ReferenceExecutor
-from tests.backends.gpu.checks import FEW_THREADS, assert_all_match, assert_same
+from tests.backends.gpu.checks import (
+    FEW_THREADS,
+    assert_all_match,
+    assert_nvrtc_takes_what_ran,
+    assert_same,
+)
 from tests.compiling import compiled, normal
+from tests.loop_cases import with_gradients
 from tests.primitive_cases import CASES, IDS
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -7.0, 1e-40, 1e30, -1e30, np.inf, -np.inf, np.nan]
@@ -102,3 +109,25 @@ def test_views_feed_kernels_and_libraries_as_they_lie(gpu):
         ]
 
     assert_same("views", chain(gpu(threads=FEW_THREADS)), chain(ReferenceExecutor()))
+
+
+def test_sorting_volumes_and_assignment(gpu):
+    def assigned(x, rows):
+        y = x * 2
+        y[1:, ::2] = x[0, :3]
+        y[rows] = x[:2] * x[2:]
+        y[x > 1] = 0
+        return y
+
+    def volumes(x, weight):
+        return ops.conv3d(x, weight, stride=(2, 1, 1), pad_mode="same", groups=2)
+
+    ties, rows = np.array([[2, np.nan, -np.inf, 2, 0]], float32), np.array([3, 0], np.int32)
+    cases = [
+        ("sort", lambda x: (ops.argsort(x), ops.argsort(x, descending=True)), [ties]),
+        ("topk", with_gradients(lambda x: ops.topk(x, 2, 0)[0]), [normal(4, 6)]),
+        ("conv3d", with_gradients(volumes), [normal(2, 4, 4, 3, 3), normal(4, 2, 3, 2, 2)]),
+        ("assignment", with_gradients(lambda x: assigned(x, Tensor(rows))), [normal(4, 5)]),
+    ]
+    assert_all_match(gpu(), cases)
+    assert_nvrtc_takes_what_ran()

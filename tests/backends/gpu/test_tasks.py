@@ -1,12 +1,11 @@
 """Every task trains and scores on the GPU as it does on the CPU, with kernels that NVRTC takes."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mstrain
-from mstrain.backends.gpu import open_device
-from mstrain.backends.gpu.libraries import nvrtc
-from tests.backends.gpu.emulation.kernels import joined
+from tests.backends.gpu.checks import assert_nvrtc_takes_what_ran
 from tests.compiling import normal
 
 ROWS, IMAGES, SEQUENCES = normal(40, 6), normal(20, 1, 4, 4), normal(40, 5, 3)
@@ -25,19 +24,49 @@ TASKS = {
     "segmentation": ({"type": "unet", "width": 2, "depth": 1}, IMAGES, (IMAGES[:, 0] > 0) * 1),
     "language_model": (GPT, TOKENS[:, :-1], TOKENS[:, 1:]),
 }
+SOURCES = {
+    "tabular": ({"type": "tabular", "members": 2, "hidden": [8], "bins": 4}, {"type": "csv"}),
+    "forecast": (
+        "forecast",
+        {"type": "series", "time": "day", "known": ["price"], "history": 8, "horizon": 3},
+    ),
+}
+
+devices = pytest.mark.parametrize(
+    "device", ["emulated", pytest.param("hardware", marks=pytest.mark.gpu)]
+)
 
 
-@pytest.mark.parametrize("device", ["emulated", pytest.param("hardware", marks=pytest.mark.gpu)])
+def assert_follows_the_cpu(task, network, source, folder, data=None):
+    config = {"task": task, "network": network, "data": {"batch_size": 8, **source}}
+    config |= {"optimizer": {"type": "SGD", "learning_rate": 0.1}, "train": {"steps": 3}}
+    on_gpu, on_cpu = (
+        mstrain.run(config, f"device={name}", data=data, out=folder / name)["eval"]
+        for name in ("gpu", "cpu")
+    )
+    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], rel=1e-4)
+    assert_nvrtc_takes_what_ran()
+
+
+@devices
 @pytest.mark.parametrize("task", TASKS)
 def test_a_task_follows_the_cpu(task, device, request, tmp_path):
     request.getfixturevalue(device)
     network, *data = TASKS[task]
-    config = {"task": task, "network": network, "data": {"batch_size": 8}, "train": {"steps": 3}}
-    config["optimizer"] = {"type": "SGD", "learning_rate": 0.1}
-    on_gpu, on_cpu = (
-        mstrain.run(config, f"device={name}", data=tuple(data), out=tmp_path / name)["eval"]
-        for name in ("gpu", "cpu")
-    )
-    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], rel=1e-4)
-    sources = [source.text for source in open_device()._functions]
-    assert nvrtc.compiled(joined(sources), "compute_80").count(b".entry") == len(sources) > 0
+    assert_follows_the_cpu(task, network, {}, tmp_path, tuple(data))
+
+
+@devices
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_network_for_tables_follows_the_cpu(name, device, request, tmp_path):
+    request.getfixturevalue(device)
+    price, noise = normal(2, 60)
+    table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=60), "price": price})
+    if name == "tabular":
+        table = table.assign(
+            town=["Ayr", "Bath", "Cork"] * 20, age=np.where(noise > 1, np.nan, noise)
+        )
+    table.assign(sold=price + noise).to_csv(tmp_path / "sales.csv", index=False)
+    network, source = SOURCES[name]
+    source = source | {"path": str(tmp_path / "sales.csv"), "label": "sold"}
+    assert_follows_the_cpu("regression", network, source, tmp_path)
