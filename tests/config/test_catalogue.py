@@ -38,6 +38,7 @@ NEEDS = {
     "MultiheadAttention": (STEPS, "num_heads: 2"),
     "Unflatten": (ROWS, "axis: 1, unflattened_size: [2, -1]"),
     "Upsample": (IMAGES, "scale_factor: 2.0"),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], (STEPS, "hidden_size: 3, output: last")),
     "gpt": (TOKENS, "depth: 1, embed_dim: 8"),
     **dict.fromkeys(["AvgPool1d", "MaxPool1d", "PositionEmbedding"], (STEPS, "")),
 }

@@ -121,7 +121,11 @@ def test_layers(case):
     assert_agrees(predict, [inputs[at] for at in batched], [inputs[at][:1] for at in batched])
 
 
-@pytest.mark.parametrize("name", models.__all__)
+OWN_DATA = "forecast", "pretrained", "tabular"
+"""These are exported in their own tests, from runs on the data that they need."""
+
+
+@pytest.mark.parametrize("name", [name for name in models.__all__ if name not in OWN_DATA])
 def test_models(name):
     batches = rows(3, 8, 8, counts=(1, 2))
     if name == "gpt":

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mstrain.core import Parameter, random
 from mstrain.core.scope import PACKAGE_FOLDER
-from mstrain.nn import Cell
+from mstrain.nn import Cell, Optimizer
 from mstrain.parity.capture.hooks import LOSS, OPTIMIZER
 from mstrain.parity.checks.tensors import Site
 from mstrain.runtime.pytree import tensors_in
@@ -78,7 +78,8 @@ def _held_by(cell: Cell) -> list[Parameter]:
 
 
 def _info(cell: Cell, inherited_source: str) -> CellInfo:
-    code = getattr(getattr(type(cell), "apply", type(cell).construct), "__code__", None)
+    method = type(cell).apply if isinstance(cell, Optimizer) else type(cell).construct
+    code = getattr(method, "__code__", None)
     definition = ""
     if code is not None and not code.co_filename.startswith(PACKAGE_FOLDER):
         definition = f"{code.co_filename}:{code.co_firstlineno}"
