@@ -123,7 +123,7 @@ def main() -> None:
 
     KEY=VALUE changes a config's key by its dotted path, as in optimizer.momentum=0.8.
     """
-    gc.set_threshold(50_000)  # by default, a tenth of the start-up goes to finding no garbage
+    gc.set_threshold(200_000)  # by default, a tenth of the start-up goes to finding no garbage
     if isinstance(sys.stdout, TextIOWrapper):  # a name may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -49,18 +49,23 @@ def walk_cells(root: Cell, prefix: str = "", containers: bool = True) -> list[tu
             attributes.update(_attribute_tree(root))
         return id(item) in attributes or id(holder) in _attribute_tree(item)
 
-    def visit(path: str, cell: Cell) -> None:
-        found[id(cell)] = path, cell
-        for name, child, contained in members_of(cell, containers):
+    # A recursive closure would refer to itself, and keep the cells alive until a collection.
+    found[id(root)] = prefix, root
+    pending = [(prefix, root, iter(members_of(root, containers)))]
+    while pending:
+        path, cell, members = pending[-1]
+        for name, child, contained in members:
             if isinstance(child, Parameter | ParameterTuple) or id(child) in found:
                 continue
             if contained:
                 if is_reference(cell, child):
                     continue
                 _name_item(cell, name, child)
-            visit(joined(path, name), child)
-
-    visit(prefix, root)
+            found[id(child)] = joined(path, name), child
+            pending.append((*found[id(child)], iter(members_of(child, containers))))
+            break
+        else:
+            pending.pop()
     return list(found.values())
 
 

@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_steps(train, monkeypatch):
             if record["epoch"] == 2:
                 tracemalloc.start()
             if record["epoch"] in (10, 50):
-                gc.collect()  # which empties Python's lists of freed tuples, up to 2,000 of a size
+                gc.collect()  # an earlier command may have made collections rare
                 sizes[record["step"]] = tracemalloc.get_traced_memory()[0]
 
     try:
